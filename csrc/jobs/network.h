@@ -1,0 +1,105 @@
+// Jobs on a chain of linear layers with ReLU-like activations between them.
+//
+// Floating-point arrays have the network's dtype unless marked real. Kernels overwrite every
+// element of their results, and `rows` is at least 1.
+#pragma once
+
+#include <vector>
+
+#include "jobs/context.h"
+
+namespace monofast {
+
+struct Layer {
+  int in, out;
+  const void* weight;  // [out, in]
+  const void* bias;    // [out] or null
+  // The activation that follows is z > 0 ? z : slope * z, so 0 is ReLU and 1 is none, as on the
+  // last layer.
+  double slope;
+  void* grad_weight;  // backward jobs: the result, or null for a frozen weight
+  void* grad_bias;    // likewise; zeros for the partials and the hinge
+};
+
+struct Network {
+  DType dtype;
+  std::vector<Layer> layers;
+
+  int inputs() const { return layers.front().in; }
+  int outputs() const { return layers.back().out; }
+
+  // 64-bit words that hold one row's activation masks; each hidden layer starts a new word.
+  int mask_words() const {
+    int words = 0;
+    for (size_t l = 1; l < layers.size(); ++l) words += ceil_div(layers[l].in, 64);
+    return words;
+  }
+};
+
+// The Jacobian of the network in some of its inputs, [rows, outputs, n_features]. A row whose
+// input or output is not finite has NaN for every partial.
+struct Jacobian {
+  Network network;
+  int64_t rows;
+  int n_features;           // at least 1
+  const int32_t* features;  // distinct input columns
+  // rows * mask_words() words that the forward job writes, unless null, and the backward job
+  // reads. Their order is the kernel's own business.
+  uint64_t* masks;
+};
+
+// Rows come in `groups` equal runs. Constraint c of a row in group g has the hinge
+// [t[g, c] - gain[c] * partial]+, and is active where that is positive or NaN. A partial that is
+// not finite makes the hinge NaN.
+struct Constraints {
+  int groups;
+  int count;             // at least 1
+  const int32_t* slots;  // [outputs, n_features]: the constraint on that partial, or -1
+  const void* gain;      // real [count]: the sign, times any unit of measure
+  uint8_t* active;       // [rows, count]: 0 or 1; written forward, unless null, and read backward
+};
+
+struct PartialsForward {
+  Jacobian jacobian;
+  const void* x;   // [rows, inputs]
+  void* partials;  // [rows, outputs, n_features]
+};
+
+struct PartialsBackward {
+  Jacobian jacobian;
+  const void* upstream;  // [rows, outputs, n_features]
+};
+
+struct HingeForward {
+  Jacobian jacobian;
+  Constraints constraints;
+  const void* x;  // [rows, inputs]
+  const void* t;  // real [groups, count]
+  void* hinge;    // real [groups, count]: the mean over the group's rows
+  void* share;    // real [groups, count]: the share of those rows that are active
+  void* y;        // real [rows, outputs] or null: the network's output
+};
+
+struct HingeBackward {
+  Jacobian jacobian;
+  Constraints constraints;
+  const void* upstream;  // real [groups, count]: the gradient of `hinge`
+};
+
+struct MlpForward {
+  Network network;
+  int64_t rows;
+  const void* x;  // [rows, inputs]
+  void* y;        // [rows, outputs]
+};
+
+// Recomputes the activations, so the forward job saves nothing.
+struct MlpBackward {
+  Network network;
+  int64_t rows;
+  const void* x;         // [rows, inputs]
+  const void* upstream;  // [rows, outputs]
+  void* grad_x;          // [rows, inputs] or null
+};
+
+}  // namespace monofast

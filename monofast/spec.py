@@ -1,0 +1,127 @@
+"""Reads the `monotone` argument into a list of constraints."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import ArrayLike
+
+Monotone = Mapping[Any, int] | Sequence[int] | Sequence[Sequence[int]] | ArrayLike
+"""A sign per feature, a dict from feature to sign, or a matrix `[outputs, features]` of signs."""
+
+
+class Constraint(NamedTuple):
+    """`output` must not fall (`sign` +1) or not rise (`sign` -1) as `feature` rises."""
+
+    output: int
+    feature: int
+    sign: int
+
+
+def declared_sizes(monotone: Monotone) -> tuple[int | None, int | None]:
+    """The numbers of features and of outputs that `monotone` implies, where it does."""
+    signs = _plain(monotone)
+    if isinstance(signs, Mapping):
+        return None, None
+    return (len(signs[0]), len(signs)) if _is_matrix(signs) else (len(signs), None)
+
+
+def parse_monotone(
+    monotone: Monotone,
+    in_features: int,
+    out_features: int,
+    feature_names: Sequence[Any] | None = None,
+) -> tuple[Constraint, ...]:
+    """The constraints that `monotone` states, ordered by output and then by feature."""
+    names = read_feature_names(feature_names, in_features)
+    signs = _plain(monotone)
+    if isinstance(signs, Mapping):
+        rows = [_dict_signs(signs, in_features, names)] * out_features
+    elif _is_matrix(signs):
+        if len(signs) != out_features:
+            raise ValueError(
+                f"monotone has {len(signs)} rows, but the model has {out_features} outputs"
+            )
+        rows = [_vector_signs(row, in_features) for row in signs]
+    else:
+        rows = [_vector_signs(signs, in_features)] * out_features
+    return tuple(
+        [
+            Constraint(output, feature, sign)
+            for output, row in enumerate(rows)
+            for feature, sign in row
+            if sign
+        ]
+    )
+
+
+def read_feature_names(feature_names: Sequence[Any] | None, in_features: int) -> list[Any] | None:
+    """Checks that there is one distinct name per feature."""
+    if feature_names is None:
+        return None
+    names = list(feature_names)
+    if len(names) != in_features:
+        raise ValueError(f"feature_names has {len(names)} names for {in_features} features")
+    if len(set(names)) != len(names):
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"feature_names repeats {repeated!r}")
+    return names
+
+
+def feature_index(key: Any, in_features: int, names: list[Any] | None, argument: str) -> int:
+    """The column that `key`, a name or an index given in `argument`, stands for."""
+    if names is not None and key in names:
+        return names.index(key)
+    if isinstance(key, str):
+        known = "no feature_names were given" if names is None else f"feature_names are {names}"
+        raise ValueError(f"{argument} names the unknown feature {key!r}: {known}")
+    if type(key) is not int:
+        if isinstance(key, bool) or not hasattr(key, "__index__"):
+            raise TypeError(f"{argument} must give features by index or name, got {key!r}")
+        key = operator.index(key)
+    if not 0 <= key < in_features:
+        raise ValueError(f"{argument} has feature {key}, out of range for {in_features} features")
+    return key
+
+
+def _plain(monotone: Any) -> Any:
+    """`monotone` as a mapping or as nested lists."""
+    if isinstance(monotone, Mapping):
+        return monotone
+    if hasattr(monotone, "to_dict") and monotone.ndim == 1:  # a Series: its labels name features
+        return monotone.to_dict()
+    signs = monotone.tolist() if hasattr(monotone, "tolist") else monotone
+    if not isinstance(signs, (list, tuple)):
+        raise TypeError(
+            "monotone must be one sign per feature, a dict from feature to sign, or a matrix "
+            f"[outputs, features], got {type(monotone).__name__}"
+        )
+    return [row.tolist() if hasattr(row, "tolist") else row for row in signs]
+
+
+def _is_matrix(signs: list[Any]) -> bool:
+    return len(signs) > 0 and all(isinstance(row, (list, tuple)) for row in signs)
+
+
+def _sign(value: Any, feature: Any) -> int:
+    if value not in (-1, 0, 1):
+        raise ValueError(f"monotone gives feature {feature!r} the sign {value!r}; use -1, 0 or +1")
+    return int(value)
+
+
+def _vector_signs(signs: Sequence[Any], in_features: int) -> list[tuple[int, int]]:
+    if len(signs) != in_features:
+        raise ValueError(f"monotone has {len(signs)} signs for {in_features} features")
+    return [(feature, _sign(value, feature)) for feature, value in enumerate(signs) if value != 0]
+
+
+def _dict_signs(
+    signs: Mapping[Any, Any], in_features: int, names: list[Any] | None
+) -> list[tuple[int, int]]:
+    by_index: dict[int, int] = {}
+    for key, value in signs.items():
+        feature = feature_index(key, in_features, names, "monotone")
+        if feature in by_index:
+            raise ValueError(f"monotone gives feature {feature} twice, by name and by index")
+        by_index[feature] = _sign(value, key)
+    return sorted(by_index.items())
