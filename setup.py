@@ -13,6 +13,7 @@ from pathlib import Path
 
 import ninja
 import pybind11
+from ninja import ninja_syntax
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
@@ -55,7 +56,9 @@ def gencode_flags() -> list[str]:
         major, minor, ptx = match.groups()
         if int(major) >= 8:
             kinds = ["sm", "compute"] if ptx else ["sm"]
-            flags += [f"-gencode=arch=compute_{major}{minor},code={k}_{major}{minor}" for k in kinds]
+            flags += [
+                f"-gencode=arch=compute_{major}{minor},code={k}_{major}{minor}" for k in kinds
+            ]
     return flags
 
 
@@ -85,9 +88,9 @@ class NinjaFile:
     def _step(
         self, rule: str, target: str | Path, inputs: Iterable[str | Path], command: list[str]
     ) -> None:
-        paths = " ".join(ninja.escape_path(str(path)) for path in inputs)
-        self.lines.append(f"build {ninja.escape_path(str(target))}: {rule} {paths}")
-        self.lines.append(f"  run = {ninja.escape(shlex.join(command))}")
+        paths = " ".join(ninja_syntax.escape_path(str(path)) for path in inputs)
+        self.lines.append(f"build {ninja_syntax.escape_path(str(target))}: {rule} {paths}")
+        self.lines.append(f"  run = {ninja_syntax.escape(shlex.join(command))}")
 
 
 def add_cpu_module(build: NinjaFile, target: Path) -> None:

@@ -55,6 +55,18 @@ def parse_monotone(
     )
 
 
+def select_features(
+    features: Any, in_features: int, feature_names: Sequence[Any] | None = None
+) -> list[int]:
+    """The columns that the argument `features` lists; None lists them all."""
+    names = read_feature_names(feature_names, in_features)
+    if features is None:
+        return list(range(in_features))
+    keys = features.tolist() if hasattr(features, "tolist") else features
+    keys = [keys] if isinstance(keys, (int, str)) else keys
+    return [feature_index(key, in_features, names, "features") for key in keys]
+
+
 def read_feature_names(feature_names: Sequence[Any] | None, in_features: int) -> list[Any] | None:
     """Checks that there is one distinct name per feature."""
     if feature_names is None:

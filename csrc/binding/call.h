@@ -20,7 +20,7 @@ namespace py = pybind11;
 // Attribute names and dtype objects, looked up once and kept for the life of the process.
 struct TorchNames {
   py::str data_ptr{"data_ptr"}, dtype{"dtype"}, get_device{"get_device"};
-  py::str is_contiguous{"is_contiguous"}, numel{"numel"}, shape{"shape"};
+  py::str contiguous{"contiguous"}, is_contiguous{"is_contiguous"}, numel{"numel"}, shape{"shape"};
   std::array<py::object, 7> dtypes;  // in the order of DType
 
   TorchNames() {
@@ -85,14 +85,15 @@ class Call {
   // Scratch memory is allocated on the device of `like`.
   Call(const Launch& launch, py::handle like) : like_(like) {
     std::tie(context_.threads, context_.device, context_.stream, context_.allow_tf32) = launch;
+    kept_.reserve(16);
     context_.allocate = [this](size_t bytes) { return allocate(bytes); };
   }
   Call(const Call&) = delete;
 
   template <class T = void>
   T* array(py::handle tensor, const char* name, DType dtype, int64_t size) const {
-    require(tensor.attr(names->dtype).is(names->dtypes[static_cast<int>(dtype)]), name,
-            "has the wrong dtype");
+    const py::object found = tensor.attr(names->dtype);
+    require(found.is(names->dtypes[static_cast<int>(dtype)]), name, "has the wrong dtype");
     require(call_method(tensor, names->get_device).cast<int>() == context_.device, name,
             "is on the wrong device");
     require(numel_of(tensor) == size, name, "has the wrong size");
@@ -109,6 +110,15 @@ class Call {
     return array<T>(tensor, name, dtype, size);
   }
 
+  // An array that the job only reads, so that a strided tensor can be replaced by a copy.
+  const void* input(py::handle tensor, const char* name, DType dtype, int64_t size) {
+    return array(kept_.emplace_back(call_method(tensor, names->contiguous)), name, dtype, size);
+  }
+
+  const void* optional_input(py::handle tensor, const char* name, DType dtype, int64_t size) {
+    return tensor.is_none() ? nullptr : input(tensor, name, dtype, size);
+  }
+
   template <class Job>
   void run(const Job& job) const {
     py::gil_scoped_release release;
@@ -123,13 +133,13 @@ class Call {
   void* allocate(size_t bytes) {
     py::gil_scoped_acquire acquire;
     py::handle uint8 = names->dtypes[static_cast<int>(DType::kUInt8)];
-    scratch_.push_back(like_.attr("new_empty")(bytes, py::arg("dtype") = uint8));
-    return data_of(scratch_.back());
+    kept_.push_back(like_.attr("new_empty")(bytes, py::arg("dtype") = uint8));
+    return data_of(kept_.back());
   }
 
   Context context_;
   py::handle like_;
-  std::vector<py::object> scratch_;
+  std::vector<py::object> kept_;
 };
 
 }  // namespace monofast::binding

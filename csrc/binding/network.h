@@ -8,7 +8,8 @@ namespace monofast::binding {
 
 // `chain` is (weights, biases, slopes). `grads`, for a backward job, lists a result for every
 // weight and then for every bias.
-inline Network read_network(const Call& call, const py::tuple& chain, const py::list& grads = {}) {
+inline Network read_network(Call& call, const py::tuple& chain,
+                            const py::list& grads = py::list()) {
   py::sequence weights = chain[0], biases = chain[1], slopes = chain[2];
   const size_t depth = weights.size();
   require(depth > 0, "weights", "is empty");
@@ -20,8 +21,8 @@ inline Network read_network(const Call& call, const py::tuple& chain, const py::
     Layer layer{};
     layer.in = small_size(in, "weight");
     layer.out = small_size(out, "weight");
-    layer.weight = call.array(weights[l], "weight", network.dtype, out * in);
-    layer.bias = call.optional(biases[l], "bias", network.dtype, out);
+    layer.weight = call.input(weights[l], "weight", network.dtype, out * in);
+    layer.bias = call.optional_input(biases[l], "bias", network.dtype, out);
     layer.slope = l + 1 < depth ? slopes[l].cast<double>() : 1.0;
     if (!grads.empty()) {
       layer.grad_weight = call.optional(grads[l], "grad_weight", network.dtype, out * in);
@@ -39,7 +40,7 @@ int64_t rows_of(py::handle tensor, const char* name) {
   return rows;
 }
 
-inline Jacobian read_jacobian(const Call& call, Network network, int64_t rows, py::handle features,
+inline Jacobian read_jacobian(Call& call, Network network, int64_t rows, py::handle features,
                               py::handle masks) {
   const int count = small_size(numel_of(features), "features");
   const int64_t words = rows * network.mask_words();
@@ -52,15 +53,16 @@ inline void require_masks(const Jacobian& jacobian) {
   require(jacobian.masks || jacobian.network.mask_words() == 0, "masks", "were not saved");
 }
 
-// `table` is any [groups, count] tensor of the call.
-inline Constraints read_constraints(const Call& call, const Jacobian& jacobian, py::handle table,
+// `table` is any tensor of the call that has a value per group and constraint.
+inline Constraints read_constraints(Call& call, const Jacobian& jacobian, py::handle table,
                                     py::handle slots, py::handle gain, py::handle active) {
-  const auto [groups, count] = shape_of<2>(table, "t");
+  const int count = small_size(numel_of(gain), "gain");
+  const int64_t groups = numel_of(table) / count;
   require(groups > 0 && jacobian.rows % groups == 0, "x", "does not split into equal groups");
   const int64_t partials = int64_t{jacobian.network.outputs()} * jacobian.n_features;
-  return {small_size(groups, "t"), small_size(count, "t"),
+  return {small_size(groups, "t"), count,
           call.array<int32_t>(slots, "slots", DType::kInt32, partials),
-          call.array(gain, "gain", real_dtype(jacobian.network.dtype), count),
+          call.input(gain, "gain", real_dtype(jacobian.network.dtype), count),
           call.optional<uint8_t>(active, "active", DType::kUInt8, jacobian.rows * count)};
 }
 
@@ -70,7 +72,7 @@ inline void partials_forward(const Launch& launch, const py::tuple& chain, py::h
   const int64_t rows = rows_of<2>(x, "x");
   PartialsForward job{read_jacobian(call, read_network(call, chain), rows, features, masks)};
   const Network& network = job.jacobian.network;
-  job.x = call.array(x, "x", network.dtype, rows * network.inputs());
+  job.x = call.input(x, "x", network.dtype, rows * network.inputs());
   job.partials = call.array(partials, "partials", network.dtype,
                             rows * network.outputs() * job.jacobian.n_features);
   call.run(job);
@@ -84,7 +86,7 @@ inline void partials_backward(const Launch& launch, const py::tuple& chain, py::
       read_jacobian(call, read_network(call, chain, grads), rows, features, masks)};
   require_masks(job.jacobian);
   const Network& network = job.jacobian.network;
-  job.upstream = call.array(upstream, "upstream", network.dtype,
+  job.upstream = call.input(upstream, "upstream", network.dtype,
                             rows * network.outputs() * job.jacobian.n_features);
   call.run(job);
 }
@@ -100,8 +102,8 @@ inline void hinge_forward(const Launch& launch, const py::tuple& chain, py::hand
   const Network& network = job.jacobian.network;
   const DType real = real_dtype(network.dtype);
   const int64_t cells = int64_t{job.constraints.groups} * job.constraints.count;
-  job.x = call.array(x, "x", network.dtype, rows * network.inputs());
-  job.t = call.array(t, "t", real, cells);
+  job.x = call.input(x, "x", network.dtype, rows * network.inputs());
+  job.t = call.input(t, "t", real, cells);
   job.hinge = call.array(hinge, "hinge", real, cells);
   job.share = call.array(share, "share", real, cells);
   job.y = call.optional(y, "y", real, rows * network.outputs());
@@ -117,7 +119,7 @@ inline void hinge_backward(const Launch& launch, const py::tuple& chain, py::han
   job.constraints = read_constraints(call, job.jacobian, upstream, slots, gain, active);
   require_masks(job.jacobian);
   require(job.constraints.active, "active", "was not saved");
-  job.upstream = call.array(upstream, "upstream", real_dtype(job.jacobian.network.dtype),
+  job.upstream = call.input(upstream, "upstream", real_dtype(job.jacobian.network.dtype),
                             int64_t{job.constraints.groups} * job.constraints.count);
   call.run(job);
 }
@@ -125,7 +127,7 @@ inline void hinge_backward(const Launch& launch, const py::tuple& chain, py::han
 inline void mlp_forward(const Launch& launch, const py::tuple& chain, py::handle x, py::handle y) {
   Call call(launch, x);
   MlpForward job{read_network(call, chain), rows_of<2>(x, "x")};
-  job.x = call.array(x, "x", job.network.dtype, job.rows * job.network.inputs());
+  job.x = call.input(x, "x", job.network.dtype, job.rows * job.network.inputs());
   job.y = call.array(y, "y", job.network.dtype, job.rows * job.network.outputs());
   call.run(job);
 }
@@ -135,8 +137,8 @@ inline void mlp_backward(const Launch& launch, const py::tuple& chain, py::handl
   Call call(launch, x);
   MlpBackward job{read_network(call, chain, grads), rows_of<2>(x, "x")};
   const DType dtype = job.network.dtype;
-  job.x = call.array(x, "x", dtype, job.rows * job.network.inputs());
-  job.upstream = call.array(upstream, "upstream", dtype, job.rows * job.network.outputs());
+  job.x = call.input(x, "x", dtype, job.rows * job.network.inputs());
+  job.upstream = call.input(upstream, "upstream", dtype, job.rows * job.network.outputs());
   job.grad_x = call.optional(grad_x, "grad_x", dtype, job.rows * job.network.inputs());
   call.run(job);
 }

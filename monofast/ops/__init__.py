@@ -1,0 +1,7 @@
+"""The ops on raw tensors, for callers who hold weights and no module."""
+
+from monofast.ops.hinge import monotone_hinge
+from monofast.ops.mlp import fused_mlp
+from monofast.ops.partials import input_partials
+
+__all__ = ["fused_mlp", "input_partials", "monotone_hinge"]

@@ -1,0 +1,40 @@
+"""What a careful user would write without monofast."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Penalty = Callable[[nn.Sequential, Tensor, Tensor, Tensor, float | Tensor], Tensor]
+"""(model, x, features, signs, t) to one mean hinge per feature, for a model with one output."""
+
+
+def autograd_hinge(
+    model: nn.Module, x: Tensor, features: Tensor, signs: Tensor, t: float | Tensor
+) -> Tensor:
+    """Double backward."""
+    x = x.detach().requires_grad_()
+    (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return F.relu(t - signs * grad[:, features]).mean(0)
+
+
+def closed_form_partials(model: nn.Sequential, x: Tensor, features: Tensor) -> Tensor:
+    """The reverse sweep of a ReLU MLP on PyTorch's ops: four matrix passes with its backward."""
+    *hidden, last = [layer for layer in model if isinstance(layer, nn.Linear)]
+    activations = []
+    with torch.no_grad():
+        for layer in hidden:
+            x = F.linear(x, layer.weight, layer.bias).relu_()
+            activations.append(x)
+    delta = last.weight.expand(len(x), -1)
+    weights = [hidden[0].weight[:, features], *(layer.weight for layer in hidden[1:])]
+    for weight, activation in zip(weights[::-1], activations[::-1], strict=True):
+        delta = torch.ops.aten.threshold_backward(delta, activation, 0) @ weight
+    return delta
+
+
+def closed_form_hinge(
+    model: nn.Sequential, x: Tensor, features: Tensor, signs: Tensor, t: float | Tensor
+) -> Tensor:
+    return F.relu(t - signs * closed_form_partials(model, x, features)).mean(0)

@@ -1,0 +1,90 @@
+// What every CPU kernel file starts from: its entry point, scratch memory, threads and dtypes.
+#pragma once
+
+#include <algorithm>
+#include <exception>
+#include <memory>
+#include <vector>
+
+#include "cpu/simd.h"
+#include "jobs/context.h"
+
+namespace monofast::MONOFAST_ISA {
+
+// Specialised by the kernel files; dispatch.h picks the instruction set.
+template <class Job>
+void run(const Context& context, const Job& job);
+
+// Calls body(T{}) with the type in which `dtype` is computed.
+template <class Body>
+void with_real(DType dtype, Body&& body) {
+  dtype == DType::kFloat64 ? body(double{}) : body(float{});
+}
+
+// Cache-line-aligned scratch memory that lives as long as the arena. One per thread.
+class Arena {
+ public:
+  Arena() { blocks_.reserve(32); }
+
+  template <class T>
+  T* uninitialised(int64_t count) {
+    constexpr int kLine = 64;
+    blocks_.push_back(std::unique_ptr<char[]>(new char[count * sizeof(T) + kLine]));
+    return reinterpret_cast<T*>(round_up(reinterpret_cast<uintptr_t>(blocks_.back().get()), kLine));
+  }
+
+  template <class T>
+  T* zeros(int64_t count) {
+    T* data = uninitialised<T>(count);
+    std::fill_n(data, count, T{});
+    return data;
+  }
+
+ private:
+  std::vector<std::unique_ptr<char[]>> blocks_;
+};
+
+// [0, size) cut into `count` nearly equal tasks. Results depend on the cuts, never on which thread
+// takes a task, so equal inputs and thread counts give equal bits.
+struct Tasks {
+  int64_t size;
+  int count;
+
+  // At most `most` tasks, each worth waking a thread for. `cost` is multiply-adds per item.
+  Tasks(int64_t size, int64_t cost, int64_t most) : size(size) {
+    constexpr double kLeastWork = 5e5;
+    const double affordable = static_cast<double>(size) * cost / kLeastWork;
+    count = static_cast<int>(std::max(1.0, std::min<double>(affordable, std::min(size, most))));
+  }
+
+  // A few tasks per thread even out a core that is slowed by other work.
+  static Tasks balanced(const Context& context, int64_t size, int64_t cost) {
+    constexpr int64_t kLeastItems = 256, kMostPerThread = 8;
+    const int64_t per_thread = size / (kLeastItems * context.threads);
+    return {size, cost, context.threads * std::clamp<int64_t>(per_thread, 1, kMostPerThread)};
+  }
+
+  // Calls body(task, begin, end) for every task.
+  template <class Body>
+  void run(const Context& context, Body&& body) const {
+    const auto run_task = [&](int i) { body(i, size * i / count, size * (i + 1) / count); };
+    if (count == 1 || context.threads == 1) {
+      for (int i = 0; i < count; ++i) run_task(i);
+      return;
+    }
+    std::exception_ptr failure;
+    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+#pragma omp parallel for schedule(dynamic) num_threads(context.threads)
+    for (int i = 0; i < count; ++i) {
+      try {
+        run_task(i);
+      } catch (...) {
+#pragma omp critical(monofast_failure)
+        failure = std::current_exception();
+      }
+    }
+    if (failure) std::rethrow_exception(failure);
+  }
+};
+
+}  // namespace monofast::MONOFAST_ISA

@@ -1,0 +1,21 @@
+// monofast._cpu
+#include <algorithm>
+
+#include "binding/network.h"
+#include "cpu/dispatch.h"
+
+PYBIND11_MODULE(_cpu, module) {
+  using namespace monofast;
+  binding::initialise();
+  binding::bind_network(module);
+
+  module.def("instruction_sets", instruction_sets);
+  module.def("instruction_set", [] { return instruction_sets()[chosen_set]; });
+  module.def("use_instruction_set", [](const std::string& name) {
+    const auto sets = instruction_sets();
+    const auto found = std::find(sets.begin(), sets.end(), name);
+    binding::require(found != sets.end(), name.c_str(),
+                     "is not an instruction set of this machine");
+    chosen_set = found - sets.begin();
+  });
+}

@@ -1,0 +1,99 @@
+"""The partials and the hinge of a model, by the fused path where it applies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monofast import general
+from monofast.general import Model
+from monofast.ops import backend, reference
+from monofast.ops.chain import as_rows, check_floating, penalty_rows
+from monofast.ops.hinge import Margin, chain_hinge, read_margin
+from monofast.ops.partials import chain_partials
+from monofast.ops.table import Table
+from monofast.spec import Monotone, declared_sizes, parse_monotone, select_features
+from monofast.structure import read_mlp
+
+
+def input_partials(
+    model: Model,
+    x: Tensor,
+    features: Sequence[Any] | None = None,
+    *,
+    feature_names: Sequence[Any] | None = None,
+) -> Tensor:
+    """`∂model/∂x`, shaped `[..., outputs, features]` and differentiable in `model` and `x`.
+
+    `features` lists columns by index or by one of `feature_names`; the default is all of them. A
+    module is differentiated as it will be deployed. A row whose input or output is not finite has
+    NaN partials.
+    """
+    check_floating(x, "x")
+    columns = select_features(features, x.shape[-1], feature_names)
+    chain = read_mlp(model)
+    if not isinstance(chain, str):
+        return chain_partials(chain, x, columns)
+    index = backend.constant(tuple(columns), torch.int32, x.device)
+    partials, _ = general.jacobian(model, as_rows(x), index)
+    return partials.reshape(*x.shape[:-1], *partials.shape[1:])
+
+
+def monotone_hinge(
+    model: Model,
+    x: Tensor,
+    monotone: Monotone,
+    t: Margin = 1e-4,
+    *,
+    feature_names: Sequence[Any] | None = None,
+) -> Tensor:
+    """For each constraint, the mean over rows of `[t − sign·∂model/∂x]₊`.
+
+    Constraints are ordered by output, then by feature. `t` is a number or one value per
+    constraint, in the units of the partials. The result is float32 for half-precision input, zero
+    for no rows, and NaN if any row's input, output or partial is not finite.
+    """
+    check_floating(x, "x")
+    chain = read_mlp(model)
+    if not isinstance(chain, str):
+        return chain_hinge(chain, x, monotone, t, feature_names)
+    # The outputs can be counted only after the model has run, and the features are needed before.
+    assumed = declared_sizes(monotone)[1] or 1
+    constraints = parse_monotone(monotone, x.shape[-1], assumed, feature_names)
+    table = Table.of(constraints, assumed, x.dtype, x.device)
+    partials, y = general.jacobian(model, as_rows(x), table.features)
+    if y.shape[1] != assumed:
+        constraints = parse_monotone(monotone, x.shape[-1], y.shape[1], feature_names)
+        table = Table.of(constraints, y.shape[1], x.dtype, x.device)
+    return reference.hinge(partials, table, table.signs, read_margin(t, table))[0]
+
+
+@dataclass(frozen=True)
+class Path:
+    """How the partials of a model are computed."""
+
+    fused: bool
+    """Whether the closed form applies; if not, autograd differentiates the model twice."""
+    backend: str
+    """`cpu-<instruction set>`, `cuda`, `pytorch` (the closed form on its ops) or `autograd`."""
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{'fused, ' if self.fused else ''}{self.backend}: {self.reason}"
+
+
+def which_path(model: Model, x: Tensor | None = None) -> Path:
+    """Which path `model` gets, and why. The backend can depend on the number of rows in `x`."""
+    chain = read_mlp(model)
+    if isinstance(chain, str):
+        return Path(False, "autograd", chain)
+    if x is None:
+        x = chain.weights[0][:1].detach().expand(4096, -1)
+    check_floating(x, "x")
+    rows = penalty_rows(chain, x)
+    engine = backend.pick("hinge_forward", rows, chain.parameters(), chain.check(rows), 1)
+    if engine is None:
+        return Path(True, "pytorch", "a plain MLP, with no kernel for this device and size")
+    return Path(True, engine.describe(rows), "a plain MLP")

@@ -1,0 +1,1 @@
+"""The modules: layers and networks built on the ops."""

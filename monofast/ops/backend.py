@@ -1,0 +1,133 @@
+"""The one place that chooses between a native kernel and the pure-PyTorch reference."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_exporting
+
+from monofast.ops.cpu import CpuEngine
+from monofast.ops.cuda import CudaEngine
+from monofast.ops.engine import Engine
+
+ENGINES: dict[str, Engine] = {"cpu": CpuEngine(), "cuda": CudaEngine()}
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
+
+def device_type(tensor: Tensor) -> str:
+    return "cpu" if tensor.is_cpu else tensor.device.type  # `device.type` is the slower call
+
+
+def pick(
+    kernel: str,
+    x: Tensor,
+    others: Iterable[Tensor | None] = (),
+    widths: tuple[int, ...] = (),
+    n_features: int = 0,
+) -> Engine | None:
+    """The engine that should run `kernel` on the rows `x`, or None for the reference.
+
+    `others` are the call's other tensors; `widths` the sizes from the input to the output.
+    """
+    engine = ENGINES.get(device_type(x))
+    if engine is None or is_transformed() or type(x) not in _PLAIN_TYPES:
+        return None
+    for tensor in others:
+        if type(tensor) not in _PLAIN_TYPES:
+            return None
+    if x.numel() == 0 or 0 in widths or not engine.takes(kernel, x, widths, n_features):
+        return None
+    return engine
+
+
+def is_transformed() -> bool:
+    """Whether something must see each op: an export, a tracer, `torch.func` or forward-mode AD."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    if is_compiling():
+        return is_exporting()
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+    )
+
+
+def backward_needs_reference(upstream: Tensor) -> bool:
+    """Whether a backward pass is itself differentiated (`create_graph=True`) or batched."""
+    if is_compiling():
+        return False
+    return torch.is_grad_enabled() or not torch._C._has_storage(upstream) or is_transformed()
+
+
+def reference_gradients(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+    upstream: Tensor,
+) -> list[Tensor | None]:
+    """The gradients of `function(*inputs)` by autograd, differentiable if grad mode is on."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases keep apart the gradients of inputs that are, or derive from, one tensor.
+        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        result = function(*aliases)
+    targets = [cast(Tensor, alias) for alias, want in zip(aliases, wanted, strict=True) if want]
+    found = torch.autograd.grad(
+        result, targets, upstream, create_graph=create_graph, materialize_grads=True
+    )
+    return spread(found, wanted)
+
+
+def spread(values: Iterable[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """`values` at the wanted places, and None at the others."""
+    remaining = iter(values)
+    return [next(remaining) if want else None for want in wanted]
+
+
+def launch(kernel: str, like: Tensor, *arguments: Any) -> None:
+    """Runs a native kernel on the device of `like`. A fake or meta tensor has nothing to fill."""
+    if not (isinstance(like, FakeTensor) or like.is_meta):
+        engine = ENGINES[device_type(like)]
+        getattr(engine.module, kernel)(engine.launch(like), *arguments)
+
+
+def registered(*mutates: str) -> Callable[[_Kernel], _Kernel]:
+    """Registers a function that allocates results and calls `launch` as `torch.ops.monofast.*`.
+
+    The function serves as its own fake kernel. Only compiled code goes through the dispatcher,
+    which costs more than a small kernel does.
+    """
+
+    def register(function: _Kernel) -> _Kernel:
+        name = function.__name__
+        op = torch.library.custom_op(f"monofast::{name}", function, mutates_args=mutates)
+        op.register_fake(function)
+        overload = getattr(torch.ops.monofast, name).default
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            return overload(*arguments) if is_compiling() else function(*arguments)
+
+        return cast(_Kernel, call)
+
+    return register
+
+
+def constant(values: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small read-only tensor. Eager calls share one, which spares a copy to the device."""
+    if is_compiling() or is_transformed():
+        return torch.tensor(values, dtype=dtype, device=device)
+    return _shared_constant(values, dtype, device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared_constant(values: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # it may later be saved for a backward pass
+        return torch.tensor(values, dtype=dtype, device=device)

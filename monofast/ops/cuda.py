@@ -1,0 +1,58 @@
+"""The CUDA kernels, where they were built and the card can run them."""
+
+import functools
+import importlib
+import warnings
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from monofast.ops.engine import Engine, Launch
+
+
+class CudaEngine(Engine):
+    @functools.cached_property
+    def module(self) -> ModuleType:  # type: ignore[override]
+        return importlib.import_module("monofast._cuda")
+
+    def launch(self, like: Tensor) -> Launch:
+        device = like.get_device()
+        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return 1, device, torch._C._cuda_getCurrentRawStream(device), tf32
+
+    def takes(self, kernel: str, like: Tensor, widths: tuple[int, ...], n_features: int) -> bool:
+        return _takes(self, kernel, like.get_device(), like.dtype, widths, n_features)
+
+    def describe(self, like: Tensor) -> str:
+        return "cuda"
+
+
+@torch.compiler.assume_constant_result
+def _takes(
+    engine: CudaEngine,
+    kernel: str,
+    device: int,
+    dtype: torch.dtype,
+    widths: tuple[int, ...],
+    n_features: int,
+) -> bool:
+    if not _usable(engine, device) or not hasattr(engine.module, kernel):
+        return False
+    return not widths or engine.module.fits(device, dtype, widths, n_features)
+
+
+@functools.cache
+def _usable(engine: CudaEngine, device: int) -> bool:
+    try:
+        problem = engine.module.unusable(device)
+    except ImportError as error:
+        problem = f"they were not built ({error})"
+    if problem:
+        warnings.warn(
+            f"monofast cannot use its CUDA kernels: {problem}. Results are the same but slower. "
+            "To get the kernels, reinstall monofast with nvcc on PATH or under CUDA_HOME, and with "
+            "this card in TORCH_CUDA_ARCH_LIST (compute capability 8.0 or newer).",
+            stacklevel=2,
+        )
+    return not problem

@@ -1,0 +1,141 @@
+"""Recognises a plain MLP: a module that provably is a chain of Linear and ReLU-like layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules import module as module_globals
+
+from monofast.ops.chain import Chain
+
+CONTAINERS: set[type] = {nn.Sequential}
+"""Exact types that call their children in order."""
+
+# As they were at import, to notice a class whose `forward` has been patched since.
+_FORWARDS = {
+    kind: kind.forward
+    for kind in (nn.Sequential, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.Identity, nn.Dropout)
+}
+_ORDINARY_TENSORS = (nn.Parameter, Tensor, FakeTensor)
+
+
+class Run:
+    """Consecutive plain layers. `slopes[i]` is the activation before weight `i`, or after all."""
+
+    def __init__(self) -> None:
+        self.weights: list[Tensor] = []
+        self.biases: list[Tensor | None] = []
+        self.slopes = [1.0]
+
+    def append(self, layer: Any, deployed: bool) -> str | None:
+        """Adds `layer`, or says why it is not plain. Dropout is off if `deployed`."""
+        kind = type(layer)
+        if kind not in _FORWARDS and kind not in CONTAINERS:
+            return "is not exactly Linear, ReLU, LeakyReLU, Dropout, Identity or Sequential"
+        if (problem := alteration(layer)) is not None:
+            return problem
+        if kind is nn.Linear:
+            return self._append_linear(layer._parameters)
+        if kind is nn.ReLU or kind is nn.LeakyReLU:
+            if self.slopes[-1] < 0:
+                return "follows a LeakyReLU of negative slope"
+            self.slopes[-1] *= 0.0 if kind is nn.ReLU else layer.negative_slope
+        elif kind is nn.Dropout and not deployed and layer.training and layer.p > 0:
+            return "drops units"
+        return None
+
+    def _append_linear(self, parameters: dict[str, Any]) -> str | None:
+        if "weight" not in parameters or "bias" not in parameters:
+            return "has a weight or bias that is not a parameter"
+        weight, bias = parameters["weight"], parameters["bias"]
+        if type(weight) not in _ORDINARY_TENSORS or not (
+            bias is None or type(bias) in _ORDINARY_TENSORS
+        ):
+            return "has a weight or bias of a tensor subclass"
+        self.weights.append(weight)
+        self.biases.append(bias)
+        self.slopes.append(1.0)
+        return None
+
+    def chain(self) -> Chain:
+        """The run without its first and last activation."""
+        return Chain(self.weights, self.biases, self.slopes[1:-1])
+
+
+def alteration(module: nn.Module) -> str | None:
+    """What, if anything, makes calling `module` differ from what its type says."""
+    if (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
+        return "has hooks"
+    kind = type(module)
+    if "forward" in module.__dict__ or (kind in _FORWARDS and kind.forward is not _FORWARDS[kind]):
+        return "has its forward replaced"
+    return None
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        module_globals._global_forward_hooks
+        or module_globals._global_forward_pre_hooks
+        or module_globals._global_backward_hooks
+        or module_globals._global_backward_pre_hooks
+    )
+
+
+def leaves(container: nn.Module) -> list[Any]:
+    """The layers of a container in order, with unaltered containers inside it opened."""
+    found = []
+    for child in container._modules.values():
+        if type(child) in CONTAINERS and child is not None and alteration(child) is None:
+            found += leaves(child)
+        else:
+            found.append(child)
+    return found
+
+
+def unwrap(model: Any) -> Any:
+    """The module inside `torch.compile` and DDP, neither of which can be differentiated twice."""
+    while isinstance(model, nn.Module) and not (model._forward_hooks or model._forward_pre_hooks):
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model._modules["_orig_mod"]
+        else:
+            break
+    return model
+
+
+def read_mlp(model: Any) -> Chain | str:
+    """The deployed `model` as a chain, or the reason why it is not a plain MLP."""
+    if type(model) not in CONTAINERS:
+        model = unwrap(model)
+    if not isinstance(model, nn.Module):
+        return "the model is not an nn.Module"
+    if has_global_hooks():
+        return "global module hooks are registered"
+    run = Run()
+    opened = type(model) in CONTAINERS and alteration(model) is None
+    for layer in leaves(model) if opened else [model]:
+        if (problem := run.append(layer, deployed=True)) is not None:
+            return f"{type(layer).__name__} {problem}"
+    if not run.weights:
+        return "the model has no Linear layer"
+    # The kernels put activations between layers only, so one at either end gets an identity layer.
+    if run.slopes[0] != 1:
+        run.weights.insert(0, _identity(run.weights[0], -1))
+        run.biases.insert(0, None)
+        run.slopes.insert(0, 1.0)
+    if run.slopes[-1] != 1:
+        run.weights.append(_identity(run.weights[-1], 0))
+        run.biases.append(None)
+        run.slopes.append(1.0)
+    return run.chain()
+
+
+def _identity(weight: Tensor, dim: int) -> Tensor:
+    return torch.eye(weight.shape[dim], dtype=weight.dtype, device=weight.device)

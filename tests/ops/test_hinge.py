@@ -1,0 +1,136 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import monofast as mf
+from monofast.ops.hinge import hinges
+from monofast.ops.table import Table
+from monofast.spec import parse_monotone
+from monofast.structure import read_mlp
+from tests import oracle
+
+
+def margin_in_a_gap(slopes, active_share):
+    """Per constraint, a `t` in the widest gap between slopes near that quantile."""
+    ordered = slopes.detach().sort(0).values
+    padded = torch.cat([ordered[:1] - 1, ordered, ordered[-1:] + 1])
+    gaps = padded.diff(dim=0)
+    place = torch.linspace(0, 1, len(gaps), dtype=gaps.dtype)[:, None]
+    best = (gaps * (1e-3 + ((place - active_share).abs() < 0.1))).argmax(0, keepdim=True)
+    return (padded[:-1] + gaps / 2).gather(0, best)[0]
+
+
+def check(case, dtype, device, active_share):
+    model, x, twin, x64 = case.build(dtype, device)
+    signs = torch.randint(-1, 2, (case.widths[-1], case.widths[0]))
+    signs[:, 6:] *= torch.rand(case.widths[0])[6:] < 0.1
+    signs[-1, 0] = 1
+    real = torch.promote_types(dtype, torch.float32)
+    t64 = margin_in_a_gap(oracle.signed_partials(twin, x64, signs), active_share).to(real).double()
+    t = t64.to(device, real, copy=True).requires_grad_()
+
+    actual = mf.monotone_hinge(model, x, signs, t)
+    expected = oracle.hinge(twin, x64, signs, t64.requires_grad_())
+    assert actual.dtype == real
+    # A hinge is a difference, so its error is relative to the margin as well.
+    oracle.assert_matches([actual, t], [expected, t64], dtype)
+
+    upstream = torch.rand(len(t)) + 0.5
+    *weights, margin = oracle.gradients(actual, upstream, [*model.parameters(), t])
+    *weights64, margin64 = oracle.gradients(expected, upstream, [*twin.parameters(), t64])
+    oracle.assert_matches(weights, weights64, dtype)
+    oracle.assert_matches(margin, margin64, dtype)
+
+
+@pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
+@given(case=oracle.cases(), active_share=st.sampled_from([0.05, 0.5, 1.0]))
+def test_matches_autograd(device, dtype, case, active_share):
+    check(case, dtype, device, active_share)
+
+
+@pytest.mark.parametrize("case", oracle.LARGE_CASES, ids=lambda case: str(case.widths))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_large_shapes(device, dtype, case, threads):
+    threads(3)
+    check(case, dtype, device, 0.3)
+
+
+@pytest.mark.parametrize("rows", [1, 50, 130])
+def test_groups_have_their_own_margins_and_share_the_gain(device, rows):
+    model, x, twin, x64 = oracle.Case([5, 20, 12, 2], 3 * rows).build(torch.float32, device)
+    signs = [[1, 0, -1, 0, 0], [0, 0, 1, 1, 0]]
+    table = Table.of(parse_monotone(signs, 5, 2), 2, x.dtype, x.device)
+    scale, t, upstream = torch.tensor([1.0, 2.0, 0.5, 3.0]), torch.randn(3, 4), torch.randn(3, 4)
+    gain = table.signs * scale.to(device)
+    found = hinges(read_mlp(model), (5, 20, 12, 2), x, table, gain, t.to(device), True)
+
+    gap = t[:, None] - scale * oracle.signed_partials(twin, x64, signs).view(3, rows, 4)
+    oracle.assert_matches(found.mean, gap.relu().mean(1), torch.float32)
+    oracle.assert_matches(found.share, (gap > 0).double().mean(1), torch.float32)
+    oracle.assert_matches(found.y, twin(x64), torch.float32)
+    oracle.assert_matches(
+        oracle.gradients(found.mean, upstream, model.parameters()),
+        oracle.gradients(gap.relu().mean(1), upstream, twin.parameters()),
+        torch.float32,
+    )
+
+
+def test_a_hinge_at_its_kink_is_inactive(device):
+    weight = torch.tensor([[0.5, 0.25]], device=device, requires_grad=True)
+    hinge = mf.ops.monotone_hinge(torch.ones(3, 2, device=device), [weight], None, [1, 1], t=0.5)
+    hinge.sum().backward()
+    assert hinge.tolist() == [0, 0.25]
+    oracle.assert_matches(weight.grad, torch.tensor([[0.0, -1.0]]), torch.float32)
+
+
+@pytest.mark.parametrize(("rows", "t"), [(0, 1.0), (20, -1e6)], ids=["no rows", "none active"])
+def test_nothing_active_gives_zeros(device, rows, t):
+    model = oracle.mlp(3, 8, 8, 1).to(device)
+    hinge = mf.monotone_hinge(model, torch.randn(rows, 3, device=device), [1, 0, -1], t)
+    hinge.sum().backward()
+    assert hinge.tolist() == [0, 0]
+    assert all(torch.equal(p.grad, torch.zeros_like(p)) for p in model.parameters())
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("place", ["x", *(f"{i}.{p}" for i in "024" for p in ("weight", "bias"))])
+def test_nan_and_infinity_never_pass(device, place, bad):
+    model = oracle.mlp(3, 70, 70, 1).to(device)
+    x = torch.randn(40, 3, device=device)
+    (x if place == "x" else model.get_parameter(place).data).view(-1)[-1] = bad
+    assert mf.monotone_hinge(model, x, [1, -1, 0], t=-1e6).isnan().all()
+
+
+def test_same_input_and_threads_give_the_same_bits(device, threads):
+    threads(3)
+    model, x, *_ = oracle.Case([9, 64, 40, 2], 3001).build(torch.float32, device)
+
+    def run():
+        hinge = mf.monotone_hinge(model, x, {0: 1, 4: -1})
+        return [hinge, *torch.autograd.grad(hinge.sum(), list(model.parameters()))]
+
+    first = run()
+    assert all(all(map(torch.equal, first, run())) for _ in range(3))
+
+
+def test_twice_differentiable(device):
+    x, *inputs = (
+        torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
+        for shape in [(7, 3), (5, 3), (2, 5), (5,), (4,)]
+    )
+
+    def hinge(x, first, second, bias, t):
+        return mf.ops.monotone_hinge(x, [first, second], [bias, None], [1, 0, -1], t, slopes=0.1)
+
+    assert torch.autograd.gradcheck(hinge, (x, *inputs), check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(hinge, (x, *inputs))
+
+
+def test_a_weight_edited_before_backward_is_detected(device):
+    model = oracle.mlp(3, 8, 1).to(device)
+    hinge = mf.monotone_hinge(model, torch.randn(4, 3, device=device), [1, 1, 1])
+    with torch.no_grad():
+        model[0].weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        hinge.sum().backward()
