@@ -21,7 +21,8 @@ CSRC = Path(__file__).resolve().parent / "csrc"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 COMMON = ["-std=c++17", "-O3", f"-I{CSRC}"]
 HOST = ["-fPIC", "-fvisibility=hidden", "-Wall"]
-PYTHON = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+# The binding gains nothing from -O3 but compile time.
+PYTHON = ["-O2", "-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
 MACOS = sys.platform == "darwin"
 # On Linux this shares torch's thread pool. On macOS it would load a second runtime, which crashes.
 OPENMP = [] if MACOS else ["-fopenmp"]

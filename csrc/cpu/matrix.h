@@ -89,76 +89,21 @@ struct Array {
     const size_t bytes = dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
     std::memset(static_cast<char*>(data) + offset * bytes, 0, bytes * rows * cols);
   }
-
-  // Calls body(element of `matrix`, index into data, dtype) over rows [begin, end). The branches
-  // give each common case its own loop, which the compiler then vectorises.
-  template <class T, class Body>
-  MONOFAST_INLINE void zip(const Matrix<T>& matrix, int begin, int end, Body&& body) const {
-    const auto loop = [&](DType type) __attribute__((always_inline)) {
-      for_runs(0, cols, kPanel<T>, [&](int first, int count) __attribute__((always_inline)) {
-        const int64_t step = col_stride;
-        for (int r = begin; r < end; ++r) {
-          T* __restrict row = matrix.at(r, first);
-          const int64_t start = offset + (row_index ? row_index[r] : r) * row_stride;
-          if (col_index) {
-            for (int j = 0; j < count; ++j) body(row[j], start + col_index[first + j] * step, type);
-          } else if (step == 1) {
-            for (int j = 0; j < count; ++j) body(row[j], start + first + j, type);
-          } else {
-            for (int j = 0; j < count; ++j) body(row[j], start + (first + j) * step, type);
-          }
-        }
-      });
-    };
-    if (sizeof(T) == 8 || dtype == DType::kFloat32) return loop(DType::kFloat32);
-    dtype == DType::kBFloat16 ? loop(DType::kBFloat16) : loop(DType::kFloat16);
-  }
 };
 
 // Copies rows [begin, end) of `from`, and zeroes their padding.
 template <class T>
-void read_rows(const Array& from, const Matrix<T>& to, int begin, int end) {
-  if (const int tail = from.cols % kLanes<T>) {
-    for (int r = begin; r < end; ++r) store(to.at(r, from.cols - tail), Vec<T>{});
-  }
-  from.zip(to, begin, end, [data = from.data](T& element, int64_t i, DType dtype) {
-    element = read_element<T>(data, dtype, i);
-  });
-}
+void read_rows(const Array& from, const Matrix<T>& to, int begin, int end);
 
 template <class T>
-void write_rows(const Matrix<T>& from, const Array& to, int begin, int end) {
-  to.zip(from, begin, end, [data = to.data](T& element, int64_t i, DType dtype) {
-    write_element(data, dtype, i, element);
-  });
-}
-
-// Moving an element costs about as much as this many multiply-adds.
-constexpr int kCopyCost = 16;
+void write_rows(const Matrix<T>& from, const Array& to, int begin, int end);
 
 template <class T>
-Matrix<T> pack(const Context& context, Arena& arena, const Array& from) {
-  const auto to = Matrix<T>::uninitialised(arena, from.rows, from.cols);
-  Tasks(from.rows, int64_t{kCopyCost} * from.cols, context.threads)
-      .run(context, [&](int, int begin, int end) {
-        // A cache line's worth of rows at a time keeps a transposing read inside the L1 cache.
-        for_runs(begin, end, 16, [&](int first, int n) { read_rows(from, to, first, first + n); });
-      });
-  return to;
-}
+Matrix<T> pack(const Context& context, Arena& arena, const Array& from);
 
 // Whether a matrix is free of NaN and infinity.
 template <class T>
-bool all_finite(const Matrix<T>& matrix) {
-  Flags<T> bad{};
-  for_runs(0, matrix.cols, kPanel<T>, [&](int first, int count) {
-    for (int r = 0; r < matrix.rows; ++r) {
-      const T* row = matrix.at(r, first);
-      for (int j = 0; j < count; j += kLanes<T>) bad |= load(row + j) * 0 != 0;
-    }
-  });
-  return bits_of<T>(bad) == 0;
-}
+bool all_finite(const Matrix<T>& matrix);
 
 // The tasks of a backward pass, each of which sums its rows into `gradient_size` numbers of its
 // own. Past one per thread, more tasks keep those sums short enough to stay accurate in float32.
@@ -169,28 +114,16 @@ inline Tasks gradient_tasks(const Context& context, int64_t rows, int64_t cost,
   return {rows, cost, round_up(std::max<int64_t>(wanted, 1), context.threads)};
 }
 
-// Writes part(0) + ... + part(count - 1), added in that order, to `to`. Overwrites part(0).
+// Writes the sum of `parts`, added in order, to `to`. Overwrites the first of them.
+template <class T>
+void write_sum(const Context& context, const std::vector<Matrix<T>>& parts, const Array& to);
+
+// Likewise for part(0), ..., part(count - 1).
 template <class T, class Part>
 void write_sum(const Context& context, int count, Part&& part, const Array& to) {
-  const Matrix<T> total = part(0);
-  Tasks(to.rows, int64_t{kCopyCost} * to.cols * count, context.threads)
-      .run(context, [&](int, int begin, int end) {
-        for_runs(begin, end, 16, [&](int top, int rows) {
-          for (int i = 1; i < count; ++i) {
-            const Matrix<T> term = part(i);
-            for_runs(0, to.cols, kPanel<T>, [&](int first, int cols) {
-              for (int r = top; r < top + rows; ++r) {
-                T* sum = total.at(r, first);
-                const T* row = term.at(r, first);
-                for (int j = 0; j < cols; j += kLanes<T>) {
-                  store(sum + j, load(sum + j) + load(row + j));
-                }
-              }
-            });
-          }
-          write_rows(total, to, top, top + rows);
-        });
-      });
+  std::vector<Matrix<T>> parts(count);
+  for (int i = 0; i < count; ++i) parts[i] = part(i);
+  write_sum(context, parts, to);
 }
 
 }  // namespace monofast::MONOFAST_ISA

@@ -16,9 +16,9 @@ void run(const Context& context, const PartialsForward& job) {
       const Array to = chain.partials_array(job.partials, source, first, partials.rows);
       write_rows(partials, to, 0, partials.rows);
       for (int r = 0; r < partials.rows; ++r) {
-        if (std::isnan(poison[r])) {
-          to.zip(partials, r, r + 1,
-                 [&](T&, int64_t i, DType dtype) { write_element(to.data, dtype, i, poison[r]); });
+        for (int sink = 0; std::isnan(poison[r]) && sink < chain.sinks; ++sink) {
+          write_element(to.data, to.dtype, to.offset + r * to.row_stride + sink * to.col_stride,
+                        poison[r]);
         }
       }
     };

@@ -84,9 +84,17 @@ constexpr Flags<T> lane_bits(std::integer_sequence<int, I...>) {
 template <class T>
 constexpr Flags<T> kLaneBits = lane_bits<T>(std::make_integer_sequence<int, kLanes<T>>{});
 
+// The lanes' flags from bit `first` on. Calls that read the same 32 bits share their broadcast.
 template <class T>
-MONOFAST_INLINE Flags<T> flags_of(uint64_t bits) {
-  return (kLaneBits<T> & static_cast<LaneInt<T>>(bits)) == kLaneBits<T>;
+MONOFAST_INLINE Flags<T> flags_of(uint64_t bits, int first) {
+  const Flags<T> wanted = kLaneBits<T> << (first % 32);
+  return (wanted & static_cast<LaneInt<T>>(bits >> (first / 32 * 32))) == wanted;
+}
+
+// Bitwise, which with a constant zero on one side is a single instruction.
+template <class T>
+MONOFAST_INLINE Vec<T> where(Flags<T> flags, Vec<T> yes, Vec<T> no) {
+  return (Vec<T>)((flags & (Flags<T>)yes) | (~flags & (Flags<T>)no));
 }
 
 // One bit per lane. The vector extensions cannot say this, hence the only intrinsics.

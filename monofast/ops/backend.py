@@ -59,6 +59,11 @@ def is_transformed() -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Whether a new tensor may be a stand-in, which must not outlive the call."""
+    return is_compiling() or is_transformed()
+
+
 def backward_needs_reference(upstream: Tensor) -> bool:
     """Whether a backward pass is itself differentiated (`create_graph=True`) or batched."""
     if is_compiling():
@@ -120,14 +125,14 @@ def registered(*mutates: str) -> Callable[[_Kernel], _Kernel]:
     return register
 
 
-def constant(values: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A small read-only tensor. Eager calls share one, which spares a copy to the device."""
-    if is_compiling() or is_transformed():
+    if is_traced():
         return torch.tensor(values, dtype=dtype, device=device)
     return _shared_constant(values, dtype, device)
 
 
 @functools.lru_cache(maxsize=4096)
-def _shared_constant(values: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _shared_constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     with torch.inference_mode(False):  # it may later be saved for a backward pass
         return torch.tensor(values, dtype=dtype, device=device)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from monofast.ops import backend, reference
 from monofast.ops.chain import Chain, check_floating, penalty_rows
-from monofast.ops.table import Table
-from monofast.spec import Monotone, parse_monotone
+from monofast.ops.table import Table, read_table
+from monofast.spec import Monotone
 
 Margin = float | Tensor | ArrayLike
 
@@ -48,8 +48,7 @@ def chain_hinge(
     """The mean hinge of each constraint, over all rows."""
     rows = penalty_rows(chain, x)
     widths = chain.check(rows)
-    constraints = parse_monotone(monotone, widths[0], widths[-1], feature_names)
-    table = Table.of(constraints, widths[-1], rows.dtype, rows.device)
+    table = read_table(monotone, rows, widths[-1], feature_names)
     return hinges(chain, widths, rows, table, table.signs, read_margin(t, table), False).mean
 
 
@@ -157,6 +156,7 @@ class Hinge(torch.autograd.Function):
         )
         ctx.slopes, ctx.table = slopes, table
         ctx.save_for_backward(share, masks, active, gain, t, x, *parameters)
+        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(share, y)
         return mean, share, y
 

@@ -1,14 +1,15 @@
 """A list of constraints in the form that the kernels read."""
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from monofast.ops.backend import constant
+from monofast.ops import backend
 from monofast.ops.engine import real_dtype
-from monofast.spec import Constraint
+from monofast.spec import Constraint, Monotone, parse_monotone
 
 
 class Table(NamedTuple):
@@ -32,9 +33,41 @@ class Table(NamedTuple):
         for slot, position in enumerate(positions):
             slots[position] = slot
         return Table(
-            constant(tuple(features), torch.int32, device),
-            constant(tuple(slots), torch.int32, device),
-            constant(tuple(positions), torch.int32, device),
-            constant(tuple(columns), torch.int32, device),
-            constant(tuple([sign for _, _, sign in constraints]), real_dtype(dtype), device),
+            backend.constant(tuple(features), torch.int32, device),
+            backend.constant(tuple(slots), torch.int32, device),
+            backend.constant(tuple(positions), torch.int32, device),
+            backend.constant(tuple(columns), torch.int32, device),
+            backend.constant(
+                tuple([sign for _, _, sign in constraints]), real_dtype(dtype), device
+            ),
         )
+
+
+def read_table(
+    monotone: Monotone, x: Tensor, outputs: int, feature_names: Sequence[Any] | None = None
+) -> Table:
+    """The table for the argument `monotone` on the rows `x`."""
+    if feature_names is None and not backend.is_traced():
+        try:  # parsing costs as much as a small kernel, so the usual forms are remembered
+            if type(monotone) is dict:
+                return _remembered(
+                    dict, (*monotone.items(),), x.shape[1], outputs, x.dtype, x.device
+                )
+            if type(monotone) is list or type(monotone) is tuple:
+                return _remembered(list, (*monotone,), x.shape[1], outputs, x.dtype, x.device)
+        except TypeError:  # unhashable, as a matrix is, or wrong, which the parser will say again
+            pass
+    constraints = parse_monotone(monotone, x.shape[1], outputs, feature_names)
+    return Table.of(constraints, outputs, x.dtype, x.device)
+
+
+@functools.lru_cache(maxsize=256)
+def _remembered(
+    form: type,
+    items: tuple[Any, ...],
+    features: int,
+    outputs: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Table:
+    return Table.of(parse_monotone(form(items), features, outputs), outputs, dtype, device)
