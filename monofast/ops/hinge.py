@@ -156,7 +156,6 @@ class Hinge(torch.autograd.Function):
         )
         ctx.slopes, ctx.table = slopes, table
         ctx.save_for_backward(share, masks, active, gain, t, x, *parameters)
-        ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(share, y)
         return mean, share, y
 
