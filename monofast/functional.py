@@ -93,7 +93,7 @@ def which_path(model: Model, x: Tensor | None = None) -> Path:
         x = chain.weights[0][:1].detach().expand(4096, -1)
     check_floating(x, "x")
     rows = penalty_rows(chain, x)
-    engine = backend.pick("hinge_forward", rows, chain.parameters(), chain.check(rows), 1)
+    engine = backend.pick("hinge_forward", rows, chain.parameters, chain.check(rows), 1)
     if engine is None:
         return Path(True, "pytorch", "a plain MLP, with no kernel for this device and size")
     return Path(True, engine.describe(rows), "a plain MLP")

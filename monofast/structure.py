@@ -60,7 +60,7 @@ class Run:
 
     def chain(self) -> Chain:
         """The run without its first and last activation."""
-        return Chain(self.weights, self.biases, self.slopes[1:-1])
+        return Chain(self.weights + self.biases, self.slopes[1:-1])
 
 
 def alteration(module: nn.Module) -> str | None:

@@ -55,10 +55,23 @@ class Call {
     return tensor.is_none() ? nullptr : input(tensor, name, dtype, size);
   }
 
-  template <class Job>
-  void run(const Job& job) const {
-    py::gil_scoped_release release;
-    monofast::run(context_, job);
+  // A result, or None. A strided one is filled through a contiguous copy.
+  void* optional_output(py::handle tensor, const char* name, DType dtype, int64_t size) {
+    if (tensor.is_none()) return nullptr;
+    TensorView view = view_of(tensor);
+    if (!view.contiguous()) {
+      view = view_of(strided_.emplace_back(tensor, tensor.attr("contiguous")()).second);
+    }
+    return checked(view, name, dtype, size);
+  }
+
+  template <class... Jobs>
+  void run(const Jobs&... jobs) const {
+    {
+      py::gil_scoped_release release;
+      (monofast::run(context_, jobs), ...);
+    }
+    for (const auto& [result, copy] : strided_) result.attr("copy_")(copy);
   }
 
  private:
@@ -81,6 +94,7 @@ class Call {
   Context context_;
   py::handle like_;
   std::vector<py::object> kept_;
+  std::vector<std::pair<py::handle, py::object>> strided_;
 };
 
 }  // namespace monofast::binding

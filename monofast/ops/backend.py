@@ -76,7 +76,7 @@ def reference_gradients(
     inputs: Sequence[Tensor | None],
     wanted: Sequence[bool],
     upstream: Tensor,
-) -> list[Tensor | None]:
+) -> Sequence[Tensor | None]:
     """The gradients of `function(*inputs)` by autograd, differentiable if grad mode is on."""
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
@@ -90,16 +90,41 @@ def reference_gradients(
     return spread(found, wanted)
 
 
-def spread(values: Iterable[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+class Function(torch.autograd.Function):
+    """An autograd Function for calls that `pick` has accepted."""
+
+    @classmethod
+    def call(cls, *arguments: Any) -> Any:
+        """`apply`, without the Python wrapper that serves `torch.func` and costs 10 µs."""
+        if is_compiling():
+            return cls.apply(*arguments)
+        return super(torch.autograd.Function, cls).apply(*arguments)
+
+
+def empty_gradients(tensors: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    """Uninitialised results for a backward kernel: a tensor where one is wanted, or else None."""
+    if all(wanted):
+        return [*map(torch.empty_like, tensors)]
+    return [torch.empty_like(t) if want else None for t, want in zip(tensors, wanted, strict=True)]
+
+
+def present(tensors: list[Any]) -> list[Tensor]:
+    """`tensors` without the Nones, which a registered op cannot return; `spread` undoes this."""
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def spread(values: Sequence[Tensor], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
     """`values` at the wanted places, and None at the others."""
+    if len(values) == len(wanted):
+        return values
     remaining = iter(values)
     return [next(remaining) if want else None for want in wanted]
 
 
 def launch(kernel: str, like: Tensor, *arguments: Any) -> None:
     """Runs a native kernel on the device of `like`. A fake or meta tensor has nothing to fill."""
-    if not (isinstance(like, FakeTensor) or like.is_meta):
-        engine = ENGINES[device_type(like)]
+    engine = ENGINES.get(device_type(like))
+    if engine is not None and type(like) is not FakeTensor:
         getattr(engine.module, kernel)(engine.launch(like), *arguments)
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from monofast.ops import backend
 
@@ -14,9 +15,16 @@ FLOATING_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 class Chain(NamedTuple):
     """Linear layers with `z if z > 0 else slope * z` between them: 0 is ReLU, 1 no activation."""
 
-    weights: Sequence[Tensor]
-    biases: Sequence[Tensor | None]
+    parameters: Sequence[Any]  # the weights, and then a bias or None for each
     slopes: Sequence[float]
+
+    @property
+    def weights(self) -> Sequence[Tensor]:
+        return self.parameters[: len(self.slopes) + 1]
+
+    @property
+    def biases(self) -> Sequence[Tensor | None]:
+        return self.parameters[len(self.slopes) + 1 :]
 
     @staticmethod
     def of(
@@ -39,37 +47,18 @@ class Chain(NamedTuple):
             check_floating(weight, f"the weight of layer {layer}")
             if bias is not None:
                 check_floating(bias, f"the bias of layer {layer}")
-        return Chain(weights, biases, [float(slope) for slope in slopes])
+        return Chain([*weights, *biases], [float(slope) for slope in slopes])
 
-    @staticmethod
-    def unflatten(parameters: Sequence[Any], slopes: Sequence[float]) -> "Chain":
-        """The inverse of `parameters`."""
-        depth = len(slopes) + 1
-        return Chain(parameters[:depth], parameters[depth:], slopes)
-
-    def parameters(self) -> list[Tensor | None]:
-        """The weights and then the biases: the order of an autograd Function's arguments."""
-        parameters = [*self.weights, *self.biases]
-        if torch.compiler.is_compiling():  # Dynamo refuses a Function that is given a tensor twice
-            return [None if tensor is None else tensor.view_as(tensor) for tensor in parameters]
-        return parameters
+    def arguments(self) -> Sequence[Any]:
+        """The parameters for an autograd Function, which Dynamo refuses to give a tensor twice."""
+        if is_compiling():
+            return [
+                None if tensor is None else tensor.view_as(tensor) for tensor in self.parameters
+            ]
+        return self.parameters
 
     def to(self, dtype: torch.dtype) -> "Chain":
-        biases = [None if bias is None else bias.to(dtype) for bias in self.biases]
-        return Chain([weight.to(dtype) for weight in self.weights], biases, self.slopes)
-
-    def mask_words(self) -> int:
-        """The 64-bit words that a kernel needs for one row's activation masks."""
-        return sum([(weight.shape[1] + 63) // 64 for weight in self.weights[1:]])
-
-    def new_gradients(self, wanted: Sequence[bool]) -> list[Tensor | None]:
-        """Uninitialised results for a backward kernel, in the order of `parameters`."""
-        return [
-            torch.empty_like(tensor, memory_format=torch.contiguous_format)
-            if want and tensor is not None
-            else None
-            for tensor, want in zip((*self.weights, *self.biases), wanted, strict=True)
-        ]
+        return Chain([None if p is None else p.to(dtype) for p in self.parameters], self.slopes)
 
     def check(self, x: Tensor) -> tuple[int, ...]:
         """Raises unless the chain can take `x`; returns the widths from input to output."""
@@ -97,6 +86,14 @@ class Chain(NamedTuple):
             if bias.dtype is not dtype or bias.device != device:
                 raise_mismatch(bias, f"the bias of layer {layer}", x)
         return tuple(widths)
+
+
+def mask_words(widths: Sequence[int]) -> int:
+    """The 64-bit words that a kernel needs for one row's activation masks."""
+    words = 0
+    for width in widths[1:-1]:
+        words += (width + 63) // 64
+    return words
 
 
 def raise_mismatch(tensor: Tensor, name: str, x: Tensor) -> None:
@@ -132,7 +129,7 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def penalty_rows(chain: Chain, x: Tensor) -> Tensor:
     """`x` as rows for the partials, which under autocast keep the precision of the weights."""
-    dtype = chain.weights[0].dtype
+    dtype = chain.parameters[0].dtype
     if x.dtype is not dtype and autocast_dtype(x) is not None:
         x = x.to(dtype)
     return as_rows(x)

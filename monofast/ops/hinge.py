@@ -2,26 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from monofast.ops import backend, reference
-from monofast.ops.chain import Chain, check_floating, penalty_rows
+from monofast.ops.chain import Chain, check_floating, mask_words, penalty_rows
 from monofast.ops.table import Table, read_table
 from monofast.spec import Monotone
 
 Margin = float | Tensor | ArrayLike
-
-
-class Hinges(NamedTuple):
-    """What one pass over groups of rows finds. Only `mean` is differentiable."""
-
-    mean: Tensor  # [groups, constraints]
-    share: Tensor  # [groups, constraints]: the share of rows whose hinge is active
-    y: Tensor  # [rows, outputs]: the model's output, if it was asked for
 
 
 def monotone_hinge(
@@ -49,7 +41,7 @@ def chain_hinge(
     rows = penalty_rows(chain, x)
     widths = chain.check(rows)
     table = read_table(monotone, rows, widths[-1], feature_names)
-    return hinges(chain, widths, rows, table, table.signs, read_margin(t, table), False).mean
+    return hinges(chain, widths, rows, table, table.signs, read_margin(t, table), False)[0]
 
 
 def read_margin(t: Margin, table: Table) -> Tensor:
@@ -58,6 +50,8 @@ def read_margin(t: Margin, table: Table) -> Tensor:
     if isinstance(t, (int, float)):
         if not -math.inf < t < math.inf:
             raise ValueError(f"t must be finite, got {t}")
+        if signs.is_cpu:  # elsewhere a new value would cost a copy to the device
+            return backend.constant((t,) * signs.shape[0], signs.dtype, signs.device)
         return torch.full_like(signs, t)
     if isinstance(t, Tensor) and t.ndim > 0 and t.device != signs.device:
         raise ValueError(f"x is on device {signs.device}, but t is on {t.device}")
@@ -67,7 +61,7 @@ def read_margin(t: Margin, table: Table) -> Tensor:
             f"t must be a number or one value for each of the {len(signs)} constraints, "
             f"got shape {[*t.shape]}"
         )
-    return t.expand_as(signs)
+    return t.expand_as(signs).contiguous()
 
 
 def hinges(
@@ -77,110 +71,137 @@ def hinges(
     table: Table,
     gain: Tensor,
     t: Tensor,
-    wants_y: bool,
-) -> Hinges:
-    """`[t − gain·partial]₊` on checked rows: one group of them, or one per row of a matrix `t`."""
-    parameters = chain.parameters()
+    detailed: bool,
+) -> Sequence[Tensor]:
+    """`[t − gain·partial]₊` on checked rows: one group of them, or one per row of a matrix `t`.
+
+    Returns its mean and, if `detailed`, two things that have no gradient: the share of rows on
+    which it is active, both shaped like `t`, and the model's output.
+    """
     n_features = table.features.shape[0]
-    if n_features and backend.pick("hinge_forward", x, [t, *parameters], widths, n_features):
-        options = (chain.slopes, table, torch.is_grad_enabled(), wants_y)
-        return Hinges(*Hinge.apply(options, gain, t, x, *parameters))
+    if n_features and backend.pick("hinge_forward", x, [t, *chain.parameters], widths, n_features):
+        words = mask_words(widths) if torch.is_grad_enabled() else -1
+        outputs = widths[-1] if detailed or t.requires_grad else 0
+        return Hinge.call((chain.slopes, table, gain, words, outputs), t, x, *chain.arguments())
     partials, y = reference.jacobian(chain, x, table.features)
-    return Hinges(*reference.hinge(partials, table, gain, t), y.to(t.dtype))
+    return *reference.hinge(partials, table, gain, t), y.to(t.dtype)
 
 
 @backend.registered()
 def hinge_forward(
     x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
+    parameters: Sequence[Tensor | None],
     slopes: Sequence[float],
     features: Tensor,
     slots: Tensor,
     gain: Tensor,
     t: Tensor,
-    save: bool,
-    wants_y: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    chain = Chain(weights, biases, slopes)
-    rows = x.shape[0]
-    saved_rows = rows if save else 0
-    results = (
-        t.new_empty(t.shape),
-        t.new_empty(t.shape),
-        t.new_empty((rows if wants_y else 0, weights[-1].shape[0])),
-        x.new_empty(saved_rows * chain.mask_words(), dtype=torch.int64),
-        x.new_empty((saved_rows, gain.shape[0]), dtype=torch.uint8),
+    words: int,
+    outputs: int,
+) -> list[Tensor]:
+    """The tape, the mean and, if `outputs` is not 0, the share and the output.
+
+    `words` is the size of a row's masks, or -1 if no backward pass will follow.
+    """
+    rows, save = x.shape[0], words >= 0
+    size = t.numel() + (rows * words + (rows * gain.shape[0] + 7) // 8 if save else 0)
+    tape, mean = x.new_empty(size, dtype=torch.int64), torch.empty_like(t)
+    details = [torch.empty_like(t), t.new_empty(rows, outputs)] if outputs else []
+    backend.launch(
+        "hinge_forward",
+        x,
+        parameters,
+        slopes,
+        x,
+        features,
+        slots,
+        gain,
+        t,
+        save,
+        mean,
+        tape,
+        *(details or (None, None)),
     )
-    backend.launch("hinge_forward", x, chain, x, features, slots, gain, t, *results)
-    return results
+    return [tape, mean, *details]
 
 
 @backend.registered()
 def hinge_backward(
     upstream: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
+    parameters: Sequence[Tensor | None],
     slopes: Sequence[float],
+    rows: int,
     features: Tensor,
     slots: Tensor,
     gain: Tensor,
-    masks: Tensor,
-    active: Tensor,
+    tape: Tensor,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    chain = Chain(weights, biases, slopes)
-    grads = chain.new_gradients(wanted)
+    grads = backend.empty_gradients(parameters, wanted)
     backend.launch(
-        "hinge_backward", upstream, chain, features, slots, gain, masks, active, upstream, grads
+        "hinge_backward",
+        upstream,
+        parameters,
+        slopes,
+        rows,
+        features,
+        slots,
+        gain,
+        tape,
+        upstream,
+        grads,
     )
-    return [grad for grad in grads if grad is not None]
+    return backend.present(grads)
 
 
-class Hinge(torch.autograd.Function):
+class Hinge(backend.Function):
     """Saves one bit per hidden unit and one flag per constraint; backward skips inactive rows."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        options: tuple[Sequence[float], Table, bool, bool],
-        gain: Tensor,
+        options: tuple[Sequence[float], Table, Tensor, int, int],
         t: Tensor,
         x: Tensor,
         *parameters: Any,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        slopes, table, save, wants_y = options
-        chain = Chain.unflatten(parameters, slopes)
-        mean, share, y, masks, active = hinge_forward(
-            x, *chain, table.features, table.slots, gain, t, save, wants_y
+    ) -> tuple[Tensor, ...]:
+        ctx.options = slopes, table, gain, words, outputs = options
+        tape, mean, *details = hinge_forward(
+            x, parameters, slopes, table.features, table.slots, gain, t, words, outputs
         )
-        ctx.slopes, ctx.table = slopes, table
-        ctx.save_for_backward(share, masks, active, gain, t, x, *parameters)
-        ctx.mark_non_differentiable(share, y)
-        return mean, share, y
+        ctx.save_for_backward(details[0] if details else None, tape, t, x, *parameters)
+        if details:
+            ctx.mark_non_differentiable(*details)
+        return mean, *details
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        share, masks, active, gain, t, x, *parameters = ctx.saved_tensors
-        wants_t, wants_x, *wanted = ctx.needs_input_grad[2:]
-        table = ctx.table
+        share, tape, t, x, *parameters = ctx.saved_tensors
+        wants_t, wants_x, *wanted = ctx.needs_input_grad[1:]
+        slopes, table, gain = ctx.options[:3]
         if backend.backward_needs_reference(upstream):
 
             def mean(t: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
-                chain = Chain.unflatten(parameters, ctx.slopes)
-                partials, _ = reference.jacobian(chain, x, table.features)
+                partials, _ = reference.jacobian(Chain(parameters, slopes), x, table.features)
                 return reference.hinge(partials, table, gain, t)[0]
 
-            grads = backend.reference_gradients(
-                mean, [t, x, *parameters], [wants_t, wants_x, *wanted], upstream
+            inputs = [t, x, *parameters]
+            return None, *backend.reference_gradients(
+                mean, inputs, ctx.needs_input_grad[1:], upstream
             )
-            return None, None, *grads
         found = []
         if any(wanted):
-            chain = Chain.unflatten(parameters, ctx.slopes)
             found = hinge_backward(
-                upstream, *chain, table.features, table.slots, gain, masks, active, wanted
+                upstream,
+                parameters,
+                slopes,
+                x.shape[0],
+                table.features,
+                table.slots,
+                gain,
+                tape,
+                wanted,
             )
         grad_t = upstream * share if wants_t else None
         grad_x = torch.zeros_like(x) if wants_x else None
-        return None, None, grad_t, grad_x, *backend.spread(found, wanted)
+        return None, grad_t, grad_x, *backend.spread(found, wanted)

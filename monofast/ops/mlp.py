@@ -28,56 +28,58 @@ def chain_mlp(chain: Chain, x: Tensor) -> Tensor:
         chain, x = chain.to(dtype), x.to(dtype)
     widths = chain.check(x)
     rows = as_rows(x)
-    parameters = chain.parameters()
-    if not backend.pick("mlp_forward", rows, parameters, widths):
+    if not backend.pick("mlp_forward", rows, chain.parameters, widths):
         return reference.mlp(chain, x)
-    y = Mlp.apply(chain.slopes, rows, *parameters)
-    return y if x.ndim == 2 else y.reshape(*x.shape[:-1], widths[-1])
+    y = Mlp.call(chain.slopes, widths[-1], rows, *chain.arguments())
+    return y if rows is x else y.reshape(*x.shape[:-1], widths[-1])
 
 
 @backend.registered()
 def mlp_forward(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], slopes: Sequence[float]
+    x: Tensor, parameters: Sequence[Tensor | None], slopes: Sequence[float], outputs: int
 ) -> Tensor:
-    y = x.new_empty((x.shape[0], weights[-1].shape[0]))
-    backend.launch("mlp_forward", x, (weights, biases, slopes), x, y)
+    y = x.new_empty(x.shape[0], outputs)
+    backend.launch("mlp_forward", x, parameters, slopes, x, y)
     return y
 
 
 @backend.registered()
 def mlp_backward(
     upstream: Tensor,
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
+    inputs: Sequence[Tensor | None],
     slopes: Sequence[float],
     wanted: Sequence[bool],
 ) -> list[Tensor]:
-    chain = Chain(weights, biases, slopes)
-    grad_x = x.new_empty(x.shape) if wanted[0] else None
-    grads = chain.new_gradients(wanted[1:])
-    backend.launch("mlp_backward", x, chain, x, upstream, grad_x, grads)
-    return [grad for grad in (grad_x, *grads) if grad is not None]
+    """`inputs` are `x` and the parameters."""
+    grads = backend.empty_gradients(inputs, wanted)
+    backend.launch(
+        "mlp_backward", upstream, inputs[1:], slopes, inputs[0], upstream, grads[0], grads[1:]
+    )
+    return backend.present(grads)
 
 
-class Mlp(torch.autograd.Function):
+class Mlp(backend.Function):
     """Saves only its inputs: recomputing a tile's activations in cache beats storing them."""
 
     @staticmethod
-    def forward(ctx: Any, slopes: Sequence[float], x: Tensor, *parameters: Any) -> Tensor:
+    def forward(
+        ctx: Any, slopes: Sequence[float], outputs: int, x: Tensor, *parameters: Any
+    ) -> Tensor:
         ctx.slopes = slopes
         ctx.save_for_backward(x, *parameters)
-        return mlp_forward(x, *Chain.unflatten(parameters, slopes))
+        return mlp_forward(x, parameters, slopes, outputs)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, *parameters = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[1:]
+        inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if backend.backward_needs_reference(upstream):
 
             def forward(x: Tensor, *parameters: Tensor) -> Tensor:
-                return reference.mlp(Chain.unflatten(parameters, ctx.slopes), x)
+                return reference.mlp(Chain(parameters, ctx.slopes), x)
 
-            return None, *backend.reference_gradients(forward, [x, *parameters], wanted, upstream)
-        found = mlp_backward(upstream, x, *Chain.unflatten(parameters, ctx.slopes), wanted)
-        return None, *backend.spread(found, wanted)
+            return None, None, *backend.reference_gradients(forward, inputs, wanted, upstream)
+        return (
+            None,
+            None,
+            *backend.spread(mlp_backward(upstream, inputs, ctx.slopes, wanted), wanted),
+        )

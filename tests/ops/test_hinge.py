@@ -63,14 +63,14 @@ def test_groups_have_their_own_margins_and_share_the_gain(device, rows):
     table = Table.of(parse_monotone(signs, 5, 2), 2, x.dtype, x.device)
     scale, t, upstream = torch.tensor([1.0, 2.0, 0.5, 3.0]), torch.randn(3, 4), torch.randn(3, 4)
     gain = table.signs * scale.to(device)
-    found = hinges(read_mlp(model), (5, 20, 12, 2), x, table, gain, t.to(device), True)
+    mean, share, y = hinges(read_mlp(model), (5, 20, 12, 2), x, table, gain, t.to(device), True)
 
     gap = t[:, None] - scale * oracle.signed_partials(twin, x64, signs).view(3, rows, 4)
-    oracle.assert_matches(found.mean, gap.relu().mean(1), torch.float32)
-    oracle.assert_matches(found.share, (gap > 0).double().mean(1), torch.float32)
-    oracle.assert_matches(found.y, twin(x64), torch.float32)
+    oracle.assert_matches(mean, gap.relu().mean(1), torch.float32)
+    oracle.assert_matches(share, (gap > 0).double().mean(1), torch.float32)
+    oracle.assert_matches(y, twin(x64), torch.float32)
     oracle.assert_matches(
-        oracle.gradients(found.mean, upstream, model.parameters()),
+        oracle.gradients(mean, upstream, model.parameters()),
         oracle.gradients(gap.relu().mean(1), upstream, twin.parameters()),
         torch.float32,
     )
