@@ -2,12 +2,14 @@
 #include <algorithm>
 
 #include "binding/network.h"
+#include "binding/switch.h"
 #include "cpu/dispatch.h"
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace monofast;
   binding::initialise();
   binding::bind_network(module);
+  binding::bind_switch(module);
 
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return instruction_sets()[chosen_set]; });

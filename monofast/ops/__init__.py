@@ -3,5 +3,6 @@
 from monofast.ops.hinge import monotone_hinge
 from monofast.ops.mlp import fused_mlp
 from monofast.ops.partials import input_partials
+from monofast.ops.switch import switch_linear
 
-__all__ = ["fused_mlp", "input_partials", "monotone_hinge"]
+__all__ = ["fused_mlp", "input_partials", "monotone_hinge", "switch_linear"]

@@ -1,0 +1,80 @@
+// Transposes and sums across lanes, from the two kinds of shuffle that every processor has.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace monofast::MONOFAST_ISA {
+
+// The lanes in 16 bytes. Shuffles are cheap within such a segment, or of whole ones.
+template <class T>
+constexpr int kSegment = 16 / sizeof(T);
+
+// Where lane j of `mix` comes from, counting the lanes of a and then those of b.
+template <class T>
+constexpr int mix_source(int run, bool high, int j) {
+  if (run == 1)
+    return j - j % kSegment<T> + (high * kSegment<T> + j % kSegment<T>) / 2 + j % 2 * kLanes<T>;
+  return (j & ~run) + high * run + (j & run ? kLanes<T> : 0);
+}
+
+template <class T, int Run, bool High, int... J>
+MONOFAST_INLINE Vec<T> mix(Vec<T> a, Vec<T> b, std::integer_sequence<int, J...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, mix_source<T>(Run, High, J)...);
+#else
+  return __builtin_shuffle(a, b, Flags<T>{mix_source<T>(Run, High, J)...});
+#endif
+}
+
+// Alternate runs of a and b. Single lanes come from the low or the high half of each segment;
+// runs of whole segments are the even or the odd ones.
+template <class T, int Run, bool High>
+MONOFAST_INLINE Vec<T> mix(Vec<T> a, Vec<T> b) {
+  return mix<T, Run, High>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// Transposes each square of side N in N vectors.
+template <class T, int N = kLanes<T>>
+MONOFAST_INLINE void transpose_squares(Vec<T>* v) {
+  if constexpr (N > kSegment<T>) {
+    transpose_squares<T, N / 2>(v);
+    transpose_squares<T, N / 2>(v + N / 2);
+    unrolled<N / 2>([&](auto i) {
+      const Vec<T> a = v[i], b = v[i + N / 2];
+      v[i] = mix<T, N / 2, false>(a, b), v[i + N / 2] = mix<T, N / 2, true>(a, b);
+    });
+  } else if constexpr (N == 2) {
+    const Vec<T> a = v[0], b = v[1];
+    v[0] = mix<T, 1, false>(a, b), v[1] = mix<T, 1, true>(a, b);
+  } else {
+    const Vec<T> a = mix<T, 1, false>(v[0], v[2]), b = mix<T, 1, false>(v[1], v[3]);
+    const Vec<T> c = mix<T, 1, true>(v[0], v[2]), d = mix<T, 1, true>(v[1], v[3]);
+    v[0] = mix<T, 1, false>(a, b), v[1] = mix<T, 1, true>(a, b);
+    v[2] = mix<T, 1, false>(c, d), v[3] = mix<T, 1, true>(c, d);
+  }
+}
+
+template <class T, int Run>
+MONOFAST_INLINE Vec<T> fold(Vec<T> a, Vec<T> b) {
+  return mix<T, Run, false>(a, b) + mix<T, Run, true>(a, b);
+}
+
+// Lane j is the sum of the lanes of vector j. `next(v)` supplies kSegment vectors at a time, so
+// that few are in registers at once.
+template <class T, int N = kLanes<T>, class Next>
+MONOFAST_INLINE Vec<T> lane_sums(Next&& next) {
+  if constexpr (N > kSegment<T>) {
+    const Vec<T> first = lane_sums<T, N / 2>(next);
+    return fold<T, N / 2>(first, lane_sums<T, N / 2>(next));
+  } else {
+    Vec<T> v[N];
+    next(v);
+    if constexpr (N == 2) {
+      return fold<T, 1>(v[0], v[1]);
+    } else {
+      return fold<T, 1>(fold<T, 1>(v[0], v[2]), fold<T, 1>(v[1], v[3]));
+    }
+  }
+}
+
+}  // namespace monofast::MONOFAST_ISA

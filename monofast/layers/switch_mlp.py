@@ -1,0 +1,144 @@
+"""A network that is monotone by construction."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monofast.layers.switch_linear import SwitchLinear
+from monofast.ops.backend import constant
+from monofast.ops.chain import check_floating
+from monofast.spec import Monotone, declared_sizes, parse_monotone
+
+
+class SwitchMLP(nn.Module):
+    """A network that follows the signs in `monotone` for every value of its parameters.
+
+    `monotone` is one of -1, 0 and +1 per feature, a matrix `[outputs, features]` of them, or a
+    dict from feature to sign, which needs `in_features` or `feature_names`. `hidden` lists the
+    widths of the hidden layers; `activation` and `switch` are those of `SwitchLinear`.
+    """
+
+    signs: Tensor
+
+    def __init__(
+        self,
+        monotone: Monotone,
+        hidden: Sequence[int],
+        out_features: int = 1,
+        *,
+        in_features: int | None = None,
+        feature_names: Sequence[Any] | None = None,
+        activation: str | nn.Module = "relu",
+        switch: str = "input",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if in_features is None:
+            named = None if feature_names is None else len(feature_names)
+            in_features = declared_sizes(monotone)[0] if named is None else named
+        if in_features is None:
+            raise ValueError("a dict monotone needs in_features= or feature_names=")
+        self.in_features = _size(in_features, "in_features")
+        self.out_features = _size(out_features, "out_features")
+        if not hasattr(hidden, "__iter__"):
+            raise TypeError(f"hidden must be a sequence of widths such as (32, 32), got {hidden!r}")
+        widths = [*(_size(width, "every width in hidden") for width in hidden)]
+
+        rows = [[0] * self.in_features for _ in range(self.out_features)]
+        for output, feature, sign in parse_monotone(
+            monotone, self.in_features, self.out_features, feature_names
+        ):
+            rows[output][feature] = sign
+        self._monotone = tuple(tuple(row) for row in rows)
+        # Outputs with the same signs share a tower.
+        outputs: dict[tuple[int, ...], list[int]] = {}
+        for output, signs in enumerate(self._monotone):
+            outputs.setdefault(signs, []).append(output)
+        self.towers = nn.ModuleList(
+            Tower(signs, [*widths, len(own)], activation, switch, device, dtype)
+            for signs, own in outputs.items()
+        )
+        joined = [*itertools.chain(*outputs.values())]
+        self._order = tuple(sorted(range(self.out_features), key=joined.__getitem__))
+        # Only a record for the state dict. The forward pass never reads it, so that nothing which
+        # averages, casts or clears buffers can turn the network round.
+        self.register_buffer("signs", torch.tensor(rows, dtype=torch.int8, device=device))
+
+    @property
+    def monotone(self) -> tuple[tuple[int, ...], ...]:
+        """The signs, `[outputs, features]`."""
+        return self._monotone
+
+    def reset_parameters(self) -> None:
+        self.signs.copy_(torch.tensor(self._monotone))
+        for tower in self.towers:
+            tower.reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        check_floating(input, "input")
+        if input.shape[-1] != self.in_features:
+            raise ValueError(
+                f"input has {input.shape[-1]} features, but the model takes {self.in_features}"
+            )
+        outputs = [tower(input) for tower in self.towers]
+        if len(outputs) == 1:
+            return outputs[0]
+        order = constant(self._order, torch.int64, input.device)
+        return torch.cat(outputs, -1).index_select(-1, order)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Refuses weights that were trained for other signs, before any of them is copied."""
+        saved = state_dict.get(prefix + "signs")
+        own = [list(row) for row in self._monotone]
+        if saved is not None and not saved.is_meta and saved.tolist() != own:
+            raise RuntimeError(
+                f"the state dict is that of a SwitchMLP with monotone={saved.tolist()}, "
+                f"but this one has monotone={own}"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class Tower(nn.Module):
+    """The network of the outputs that share one row of signs."""
+
+    def __init__(
+        self,
+        signs: tuple[int, ...],
+        widths: list[int],
+        activation: str | nn.Module,
+        switch: str,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self._signs = signs
+        self.first = nn.Linear(len(signs), widths[0], device=device, dtype=dtype)
+        self.layers = nn.Sequential(
+            *(
+                SwitchLinear(n_in, n_out, True, activation, "input", device, dtype)
+                for n_in, n_out in itertools.pairwise(widths)
+            )
+        )
+
+    def reset_parameters(self) -> None:
+        for layer in (self.first, *self.layers):
+            layer.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.first.weight
+        signs = constant(self._signs, weight.dtype, weight.device)
+        weight = torch.where(weight * signs < 0, -weight, weight)
+        return self.layers(nn.functional.linear(x, weight, self.first.bias))
+
+
+def _size(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+    return operator.index(value)
