@@ -7,16 +7,24 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from monofast import ops
+from monofast.audit import AuditReport, Counterexample, audit
 from monofast.functional import input_partials, monotone_hinge, which_path
 from monofast.layers.fused_mlp import FusedMLP
 from monofast.layers.switch_linear import SwitchLinear
 from monofast.layers.switch_mlp import SwitchMLP
 from monofast.ops.switch import switch_linear
+from monofast.training.constraint import MonotoneConstraint
+from monofast.training.optimizer import PrimalDual
 
 __all__ = [
+    "AuditReport",
+    "Counterexample",
     "FusedMLP",
+    "MonotoneConstraint",
+    "PrimalDual",
     "SwitchLinear",
     "SwitchMLP",
+    "audit",
     "input_partials",
     "monotone_hinge",
     "ops",

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from monofast.deployed import as_deployed
+from monofast.ops.chain import autocast_dtype, raise_mismatch
 from monofast.ops.reference import poison
 from monofast.structure import unwrap
 
@@ -19,6 +20,24 @@ def jacobian(model: Model, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]
     if not callable(model):
         raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
     model = unwrap(model)
+    try:
+        return _jacobian(model, x, features)
+    except RuntimeError:
+        check_placement(model, x)  # only now, since a model may move or cast its input itself
+        raise
+
+
+def check_placement(model: Model, x: Tensor) -> None:
+    """Raises if no parameter of `model` has the device and the dtype of `x`."""
+    parameters = list(model.named_parameters()) if isinstance(model, nn.Module) else []
+    casts = autocast_dtype(x) is not None
+    if parameters and not any(
+        p.device == x.device and (casts or p.dtype == x.dtype) for _, p in parameters
+    ):
+        raise_mismatch(parameters[0][1], f"the model's {parameters[0][0]}", x)
+
+
+def _jacobian(model: Model, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     # Only the math kernel of attention can be differentiated twice.
     with as_deployed(model), sdpa_kernel(SDPBackend.MATH):
         # autograd.grad fails when traced, and func.vjp under eager activation checkpointing.

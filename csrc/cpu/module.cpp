@@ -1,6 +1,7 @@
 // monofast._cpu
 #include <algorithm>
 
+#include "binding/constraint.h"
 #include "binding/network.h"
 #include "binding/switch.h"
 #include "cpu/dispatch.h"
@@ -9,6 +10,7 @@ PYBIND11_MODULE(_cpu, module) {
   using namespace monofast;
   binding::initialise();
   binding::bind_network(module);
+  binding::bind_constraint(module);
   binding::bind_switch(module);
 
   module.def("instruction_sets", instruction_sets);

@@ -14,7 +14,8 @@ from monofast.ops.cpu import CpuEngine
 from monofast.ops.cuda import CudaEngine
 from monofast.ops.engine import Engine
 
-ENGINES: dict[str, Engine] = {"cpu": CpuEngine(), "cuda": CudaEngine()}
+HOST = CpuEngine()
+ENGINES: dict[str, Engine] = {"cpu": HOST, "cuda": CudaEngine()}
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
@@ -126,6 +127,25 @@ def launch(kernel: str, like: Tensor, *arguments: Any) -> None:
     engine = ENGINES.get(device_type(like))
     if engine is not None and type(like) is not FakeTensor:
         getattr(engine.module, kernel)(engine.launch(like), *arguments)
+
+
+def launch_anywhere(kernel: str, like: Tensor, *arguments: Any, writes: Sequence[Tensor]) -> None:
+    """`launch`, with `like` as the first argument, for a small kernel that has no reference.
+
+    On a device without it, the CPU's runs on copies, and those of `writes` are copied back.
+    """
+    engine = ENGINES.get(device_type(like))
+    if type(like) is FakeTensor or like.is_meta:
+        return
+    if engine is not None and engine.takes(kernel, like, (), 0):
+        getattr(engine.module, kernel)(engine.launch(like), like, *arguments)
+        return
+    copies = {id(a): a.detach().cpu() for a in (like, *arguments) if isinstance(a, Tensor)}
+    getattr(HOST.module, kernel)(
+        HOST.launch(like), *[copies.get(id(a), a) for a in (like, *arguments)]
+    )
+    for tensor in writes:
+        tensor.copy_(copies[id(tensor)])
 
 
 def registered(*mutates: str) -> Callable[[_Kernel], _Kernel]:

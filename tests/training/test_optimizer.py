@@ -1,0 +1,149 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import monofast as mf
+from tests import oracle
+from tests.training.test_constraint import same_state, snapshot
+
+
+def two_slopes(device):
+    """f(x) = 2 relu(x) + 3 relu(-x): slope 2 on the right of zero and -3 on the left."""
+    model = oracle.mlp(1, 2, 1, bias=False).to(device, torch.float64)
+    model[0].weight.data = model[0].weight.new_tensor([[1.0], [-1.0]])
+    model[2].weight.data = model[0].weight.new_tensor([[2.0, 3.0]])
+    return model, model[0].weight.new_tensor([[-1.0], [1.0], [2.0], [3.0]])
+
+
+def step(optimizer, x, **arguments):
+    optimizer.zero_grad()
+    sum(constraint(x, **arguments) for constraint in optimizer.constraints).backward()
+    optimizer.step()
+
+
+def test_the_papers_updates_by_hand(device):
+    model, x = two_slopes(device)
+    constraint = mf.MonotoneConstraint(
+        model, [1], alpha=0.5, bounds=(0, 1), sources="box", t=1.0, t_lr=0.1, dual_lr=2.0
+    )
+    optimizer = mf.PrimalDual(torch.optim.SGD(model.parameters(), lr=0.1), constraint)
+
+    step(optimizer, x, probes=x)  # hinge (1 + 3) / 4 = 1, and with mu = 0 nothing else moves
+    assert (constraint.mu.item(), constraint.t.item()) == (2 * (1 - 0.5), 1)
+    assert model[2].weight.tolist() == [[2, 3]]
+
+    step(optimizer, x, probes=x)  # the term is (t - v w) / 4 - t / 2, with v = 3 and w = -1
+    assert model[0].weight.flatten().tolist() == pytest.approx([1, -1 + 0.1 * 3 / 4])
+    assert model[2].weight.flatten().tolist() == pytest.approx([2, 3 - 0.1 * 1 / 4])
+    assert constraint.t.item() == pytest.approx(1 - 0.1 * 1 * (1 / 4 - 0.5))
+    assert constraint.mu.item() == pytest.approx(1 + 2 * (1 - 0.5))
+
+    for _ in range(3):
+        step(optimizer, x, probes=x[1:])  # slack: mu falls by 2 * 0.5 t a step, and stops at 0
+    assert constraint.mu.item() == 0
+
+
+def test_a_fixed_t_stays(device):
+    model, x = two_slopes(device)
+    constraint = mf.MonotoneConstraint(model, [1], 0.1, bounds=(0, 1), t=1e-4, dual_lr=10)
+    optimizer = mf.PrimalDual(torch.optim.SGD(model.parameters(), lr=0), constraint)
+    step(optimizer, x, probes=x), step(optimizer, x, probes=x)
+    assert constraint.t.flatten().tolist() == [1e-4] * 3
+    assert constraint.mu.flatten().tolist() == pytest.approx([20 * (3.0001 / 4 - 1e-5)] * 3)
+
+
+def test_the_default_updates_by_hand(device):
+    model, x = two_slopes(device)
+    constraint = mf.MonotoneConstraint(model, [1], alpha=0.1, bounds=(0, 1), sources="box")
+    optimizer = mf.PrimalDual(torch.optim.SGD(model.parameters(), lr=0), constraint)
+
+    step(optimizer, x, probes=x)
+    unit = model(x).std(correction=0).item()
+    mu, t = 0.01 * unit * 4 * 0.03, 0.01 * unit
+    assert (constraint.mu.item(), constraint.t.item()) == pytest.approx((mu, t))
+
+    constraint.mu.fill_(1), constraint.t.fill_(1)
+    step(optimizer, x, probes=x[1:])  # outputs 2, 4 and 6, about the last mean of 3.75
+    unit = (unit + ((1.75**2 + 0.25**2 + 2.25**2) / 3) ** 0.5) / 2
+    assert constraint.mu.item() == pytest.approx(1 - (1 + 0.01 * unit) * 0.009)
+    assert constraint.t.item() == pytest.approx(1.005)
+
+
+def test_a_flat_network_fails_but_its_multiplier_stays_bounded():
+    model = oracle.mlp(2, 4, 1)
+    model[0].weight.data[:, 0] = 0
+    constraint = mf.MonotoneConstraint(model, [1, 0], n_probes=16)
+    optimizer = mf.PrimalDual(torch.optim.SGD(model.parameters(), lr=0), constraint)
+    x = torch.randn(16, 2)
+    for _ in range(300):
+        step(optimizer, x)
+    assert constraint(x) > 0
+    assert (constraint.mu < 4 * model(x).std()).all()
+
+
+def training(seed=0, monotone=(1, -1, 0)):
+    torch.manual_seed(seed)
+    model = oracle.mlp(3, 8, 1)
+    constraint = mf.MonotoneConstraint(model, monotone)
+    return model, mf.PrimalDual(torch.optim.Adam(model.parameters(), lr=0.01), constraint)
+
+
+def test_one_state_dict_resumes_it_all():
+    batches = torch.randn(20, 16, 3)
+    model, optimizer = training()
+    for x in batches[:10]:
+        step(optimizer, x)
+    resumed_model, resumed = training(seed=1)
+    resumed_model.load_state_dict(model.state_dict())
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    twins = [resumed, copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))]
+    for x in batches[10:]:
+        for each in (optimizer, *twins):
+            step(each, x)
+    for twin in twins:
+        assert same_state(twin.constraints[0].state_dict(), optimizer.constraints[0].state_dict())
+        assert same_state(twin.constraints[0].model.state_dict(), model.state_dict())
+
+
+def test_a_state_for_other_constraints_is_refused_whole():
+    _, other = training(monotone=(1, 1, 0))
+    step(other, torch.randn(8, 3))
+    _, optimizer = training()
+    before = snapshot(optimizer.constraints[0])
+    with pytest.raises(ValueError, match="for other constraints"):
+        optimizer.load_state_dict(other.state_dict())
+    assert not optimizer.state and same_state(optimizer.constraints[0].state_dict(), before)
+
+
+def test_a_scheduler_still_acts_after_a_load():
+    _, optimizer = training()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    optimizer.load_state_dict(optimizer.state_dict())
+    step(optimizer, torch.randn(8, 3))
+    scheduler.step()
+    assert optimizer.optimizer.param_groups[0]["lr"] == 0.005
+
+
+def test_a_forgotten_or_discarded_term_draws_a_warning():
+    _, optimizer = training()
+    (constraint,) = optimizer.constraints
+    before = snapshot(constraint)
+    constraint(torch.randn(8, 3)).backward()
+    optimizer.zero_grad()
+    constraint(torch.randn(8, 3))
+    with pytest.warns(UserWarning, match=r"Add constraint\(x\) to the loss"):
+        optimizer.step()
+    assert same_state(constraint.state_dict(), before)
+
+
+def test_bad_arguments():
+    model, optimizer = training()
+    with pytest.raises(TypeError, match="optimizer must be a torch.optim.Optimizer"):
+        mf.PrimalDual(model.parameters(), *optimizer.constraints)
+    with pytest.raises(TypeError, match="constraints must be MonotoneConstraints, got Linear"):
+        mf.PrimalDual(optimizer.optimizer, nn.Linear(1, 1))
+    with pytest.raises(ValueError, match="same constraint twice"):
+        mf.PrimalDual(optimizer.optimizer, *optimizer.constraints * 2)
