@@ -10,13 +10,17 @@ Penalty = Callable[[nn.Sequential, Tensor, Tensor, Tensor, float | Tensor], Tens
 """(model, x, features, signs, t) to one mean hinge per feature, for a model with one output."""
 
 
-def autograd_hinge(
-    model: nn.Module, x: Tensor, features: Tensor, signs: Tensor, t: float | Tensor
-) -> Tensor:
+def autograd_partials(model: nn.Module, x: Tensor, features: Tensor) -> Tensor:
     """Double backward."""
     x = x.detach().requires_grad_()
     (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-    return F.relu(t - signs * grad[:, features]).mean(0)
+    return grad.index_select(1, features)
+
+
+def autograd_hinge(
+    model: nn.Module, x: Tensor, features: Tensor, signs: Tensor, t: float | Tensor
+) -> Tensor:
+    return F.relu(t - signs * autograd_partials(model, x, features)).mean(0)
 
 
 def closed_form_partials(model: nn.Sequential, x: Tensor, features: Tensor) -> Tensor:
@@ -28,7 +32,8 @@ def closed_form_partials(model: nn.Sequential, x: Tensor, features: Tensor) -> T
             x = F.linear(x, layer.weight, layer.bias).relu_()
             activations.append(x)
     delta = last.weight.expand(len(x), -1)
-    weights = [hidden[0].weight[:, features], *(layer.weight for layer in hidden[1:])]
+    weights = [layer.weight for layer in hidden]
+    weights[0] = weights[0].index_select(1, features)
     for weight, activation in zip(weights[::-1], activations[::-1], strict=True):
         delta = torch.ops.aten.threshold_backward(delta, activation, 0) @ weight
     return delta
