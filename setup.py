@@ -40,11 +40,19 @@ if platform.machine() == "x86_64":
 
 
 def find_nvcc() -> str | None:
-    if os.environ.get("MONOFAST_BUILD_CUDA") == "0" or not (CSRC / "cuda").is_dir():
+    if os.environ.get("MONOFAST_BUILD_CUDA") == "0":
         return None
     if home := os.environ.get("CUDA_HOME"):
-        return shutil.which("nvcc", path=Path(home, "bin"))
-    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+        nvcc = shutil.which("nvcc", path=Path(home, "bin"))
+    else:
+        nvcc = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    if nvcc is None:
+        return None
+    release = re.search(r"release (\d+)", subprocess.check_output([nvcc, "--version"], text=True))
+    if release and int(release[1]) < 12:
+        print(f"monofast: leaving out the CUDA kernels, since {nvcc} is older than CUDA 12")
+        return None
+    return nvcc
 
 
 def gencode_flags() -> list[str]:

@@ -19,7 +19,11 @@ class CudaEngine(Engine):
     def launch(self, like: Tensor) -> Launch:
         device = like.get_device()
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return 1, device, torch._C._cuda_getCurrentRawStream(device), tf32
+        return 1, device, self.stream(device), tf32
+
+    def stream(self, device: int) -> int:
+        """The handle of torch's current stream, without the cost of making a `Stream`."""
+        return torch._C._cuda_getCurrentRawStream(device)
 
     def takes(self, kernel: str, like: Tensor, widths: tuple[int, ...], n_features: int) -> bool:
         return _takes(self, kernel, like.get_device(), like.dtype, widths, n_features)
@@ -30,6 +34,18 @@ class CudaEngine(Engine):
 
 @torch.compiler.assume_constant_result
 def _takes(
+    engine: CudaEngine,
+    kernel: str,
+    device: int,
+    dtype: torch.dtype,
+    widths: tuple[int, ...],
+    n_features: int,
+) -> bool:
+    return _decide(engine, kernel, device, dtype, widths, n_features)
+
+
+@functools.lru_cache(maxsize=1024)
+def _decide(
     engine: CudaEngine,
     kernel: str,
     device: int,

@@ -1,0 +1,36 @@
+#include "cuda/matrix.h"
+
+namespace monofast::cuda {
+namespace {
+
+// One block of threads per packed block.
+template <class A>
+__global__ void __launch_bounds__(kBlockSize) pack_kernel(const __grid_constant__ Packing packing) {
+  using T = typename A::T;
+  const int index = blockIdx.x * kBlockSize + thread_index();
+  const int bias_block = static_cast<int>(blockIdx.x) - packing.weight_blocks();
+  if (bias_block < 0) {
+    const T* weight = packing.weights.find<T>(blockIdx.x, A::weight_cell(thread_index()));
+    reinterpret_cast<T*>(packing.packed.weights)[index] = weight ? A::operand(*weight) : T{0};
+  } else {
+    const T* bias = packing.biases.find<T>(bias_block, Float32::weight_cell(thread_index()));
+    reinterpret_cast<float*>(packing.packed.biases)[bias_block * kBlockSize + thread_index()] =
+        bias ? A::widen(*bias) : 0;
+  }
+  for (int c = 0; c < packing.cleared_count; ++c) {
+    for (int i = index; i < packing.cleared[c].size; i += gridDim.x * kBlockSize) {
+      static_cast<T*>(packing.cleared[c].data)[i] = T{0};
+    }
+  }
+}
+
+}  // namespace
+
+void pack(const Context& context, DType dtype, const Packing& packing) {
+  const int blocks = packing.weight_blocks() + packing.biases.blocks();
+  with_arithmetic(dtype, context.allow_tf32, [&](auto arithmetic) {
+    launch(context, pack_kernel<decltype(arithmetic)>, {blocks, kBlockSize}, packing);
+  });
+}
+
+}  // namespace monofast::cuda

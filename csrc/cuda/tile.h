@@ -1,0 +1,225 @@
+// What a block of threads does with a tile of rows in shared memory. `A` is the arithmetic.
+//
+// Tiles are padded with zeros to whole blocks of columns and to a multiple of kWarpRows rows.
+// Every thread of the block must make each call, and none of them contains a barrier.
+#pragma once
+
+#include <cstring>
+
+#include "cuda/arithmetic.h"
+
+namespace monofast::cuda {
+
+template <class T>
+constexpr int kPerVector = sizeof(uint4) / sizeof(T);
+
+template <class T>
+constexpr int kVectorsPerBlock = kBlockSize / kPerVector<T>;
+
+template <class T>
+MONOFAST_HOST_DEVICE constexpr int tile_stride(int width) {
+  return blocks_in(width) * kBlock + kPerVector<T>;
+}
+
+MONOFAST_DEVICE int padded_rows(int rows) { return (rows + kWarpRows - 1) & -kWarpRows; }
+
+// Calls visit(row, column) at the start of every 16 bytes of a padded tile.
+template <class T, class Visit>
+MONOFAST_DEVICE void for_each_vector(int rows, int width, Visit visit) {
+  const unsigned per_row = blocks_in(width) * (kBlock / kPerVector<T>);
+#pragma unroll 2
+  for (unsigned i = thread_index(); i < padded_rows(rows) * per_row; i += thread_count()) {
+    visit(static_cast<int>(i / per_row), static_cast<int>(i % per_row) * kPerVector<T>);
+  }
+}
+
+template <class A>
+MONOFAST_DEVICE void store_vector(typename A::T* to,
+                                  typename A::T (&values)[kPerVector<typename A::T>]) {
+#pragma unroll
+  for (auto& value : values) value = A::operand(value);
+  uint4 vector;
+  memcpy(&vector, values, sizeof vector);
+  *reinterpret_cast<uint4*>(to) = vector;
+}
+
+// Rows in global memory, at any alignment.
+template <class T>
+struct GlobalRows {
+  const T* data;
+  int rows, width;
+
+  // Reads 16 bytes, with zeros for whatever lies outside.
+  MONOFAST_DEVICE void read(T (&values)[kPerVector<T>], int row, int column) const {
+    const int64_t start = int64_t{row} * width + column;
+    const bool aligned =
+        reinterpret_cast<uintptr_t>(data) % sizeof(uint4) == 0 && width % kPerVector<T> == 0;
+    if (aligned && row < rows && column < width) {
+      const uint4 vector = __ldg(reinterpret_cast<const uint4*>(data + start));
+      memcpy(values, &vector, sizeof vector);
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kPerVector<T>; ++i) {
+      values[i] = row < rows && column + i < width ? __ldg(data + start + i) : T{0};
+    }
+  }
+};
+
+// Copies rows into a tile, and shows each value to inspect(row, value) on the way.
+template <class A, class Inspect>
+MONOFAST_DEVICE void load_tile(Tile<typename A::T> tile, GlobalRows<typename A::T> from,
+                               Inspect inspect) {
+  using T = typename A::T;
+  for_each_vector<T>(from.rows, from.width, [&](int row, int column) {
+    T values[kPerVector<T>];
+    from.read(values, row, column);
+#pragma unroll
+    for (T value : values) inspect(row, A::widen(value));
+    store_vector<A>(tile.at(row, column), values);
+  });
+}
+
+template <class A>
+MONOFAST_DEVICE void load_tile(Tile<typename A::T> tile, GlobalRows<typename A::T> from) {
+  load_tile<A>(tile, from, [](int, float) {});
+}
+
+// A warp's sums for 32 rows and 16 columns of a product. A lane has 4 rows and 4 columns of them.
+struct Strip {
+  Fragment (&sums)[2];
+  int first_row, first_column;
+
+  MONOFAST_DEVICE int row(int r) const { return first_row + quad_index() + 8 * r; }
+  MONOFAST_DEVICE int column(int c) const {
+    return first_column + 2 * lane_in_quad() + column_offset(c);
+  }
+  static MONOFAST_DEVICE constexpr int column_offset(int c) { return 8 * (c / 2) + c % 2; }
+  MONOFAST_DEVICE float& at(int r, int c) const {
+    return sums[r / 2].value[4 * (c / 2) + 2 * (r % 2) + c % 2];
+  }
+
+  // Calls visit(r, c) for each of the lane's sums.
+  template <class Visit>
+  static MONOFAST_DEVICE void for_each(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) visit(i / 4, i % 4);
+  }
+
+  MONOFAST_DEVICE void add_to_rows(float4 terms) const {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      at(r, 0) += terms.x, at(r, 1) += terms.y, at(r, 2) += terms.z, at(r, 3) += terms.w;
+    }
+  }
+
+  template <class A>
+  MONOFAST_DEVICE void store(Tile<typename A::T> tile) const {
+#pragma unroll
+    for (int i = 0; i < 16; i += 2) {
+      const int r = i / 4, c = i % 4;
+      A::store_pair(tile.at(row(r), column(c)), at(r, c), at(r, c + 1));
+    }
+  }
+
+  // Writes the part that lies inside a [rows, width] array.
+  template <class A>
+  MONOFAST_DEVICE void write(typename A::T* to, int rows, int width) const {
+    for_each([&](int r, int c) {
+      if (row(r) < rows && column(c) < width) to[row(r) * width + column(c)] = A::narrow(at(r, c));
+    });
+  }
+};
+
+// The right-hand side of a product.
+struct Weights {
+  const uint4* packed;  // [out, in]
+  int in, out;
+  // Null, or a column of a matrix that was packed for Float32.
+  const float4* bias = nullptr;
+  int bias_stride = kVectorsPerBlock<float>;  // from one block of outputs to the next
+
+  // For the lane's columns of a Strip.
+  MONOFAST_DEVICE float4 bias_of(int block) const {
+    return __ldg(bias + (block * bias_stride + lane_in_quad()));
+  }
+};
+
+constexpr int kReadAheadBlocks = 2;  // past the end of the packed weights
+
+// Calls use(vectors) for each step along N blocks of outputs. Weights go from the cache straight to
+// registers, some steps ahead of their use.
+template <class A, int N, class Use>
+MONOFAST_DEVICE void stream_weights(const Weights& weights, int first_block, Use use) {
+  using T = typename A::T;
+  static_assert(A::kStepsAhead <= kReadAheadBlocks);
+  const int per_output_block = blocks_in(weights.in) * kVectorsPerBlock<T>;
+  const uint4* next[N];
+#pragma unroll
+  for (int n = 0; n < N; ++n) {
+    next[n] = weights.packed + ((first_block + n) * per_output_block + lane_index());
+  }
+  const auto load = [&](uint4(&vectors)[N]) {
+#pragma unroll
+    for (int n = 0; n < N; ++n) vectors[n] = __ldg(next[n]), next[n] += kWarp;
+  };
+  uint4 ahead[A::kStepsAhead][N];
+#pragma unroll
+  for (auto& vectors : ahead) load(vectors);
+  int steps = blocks_in(weights.in) * (kBlock / kPerStep<T>);
+#pragma unroll 1
+  for (; steps >= A::kStepsAhead; steps -= A::kStepsAhead) {
+#pragma unroll
+    for (auto& vectors : ahead) use(vectors), load(vectors);
+  }
+  if (kPerStep<T> == kBlock && steps > 0) use(ahead[0]);  // only 16-bit types leave one over
+}
+
+// Shares a [rows, columns] result among the warps: visit(row, block, both) is for 32 rows of that
+// block of columns, and of the next if `both`.
+template <class Visit>
+MONOFAST_DEVICE void for_each_task(int rows, int columns, bool may_pair, Visit visit) {
+  const unsigned row_groups = static_cast<unsigned>(padded_rows(rows)) / kWarpRows;
+  const int blocks = blocks_in(columns);
+  const bool paired = may_pair && static_cast<int>(row_groups) * blocks > warp_count();
+  const unsigned tasks = row_groups * (paired ? (blocks + 1) >> 1 : blocks);
+  for (unsigned task = uniform_warp_index(); task < tasks; task += warp_count()) {
+    const int block = task / row_groups << paired;
+    visit(static_cast<int>(task % row_groups) * kWarpRows, block, paired && block + 1 < blocks);
+  }
+}
+
+// Computes in * weights' + bias, and hands each Strip of it to `finish`. Taking two strips at once
+// halves the reads of `in`, and is done unless it would leave warps idle.
+template <class A, class Finish>
+MONOFAST_DEVICE void multiply_tile(Tile<typename A::T> in, int rows, const Weights& weights,
+                                   Finish finish) {
+  using T = typename A::T;
+  for_each_task(rows, weights.out, true, [&](int row, int block, bool both) {
+    Fragment sums[2][2] = {};
+    Tile<T> rest{in.at(row, 0), in.stride};
+    const auto add = [&](const auto& vectors) {
+      A::multiply(sums, rest, vectors);
+      rest.data += kPerStep<T>;
+    };
+    const auto complete = [&](int n) {
+      const Strip strip{sums[n], row, (block + n) * kBlock};
+      if (weights.bias) strip.add_to_rows(weights.bias_of(block + n));
+      if (strip.first_column + kBlock > weights.out) {  // an infinite input left NaN in the padding
+        Strip::for_each([&](int r, int c) {
+          if (strip.column(c) >= weights.out) strip.at(r, c) = 0;
+        });
+      }
+      finish(strip);
+    };
+    if (both) {
+      stream_weights<A, 2>(weights, block, add);
+      complete(1);
+    } else {
+      stream_weights<A, 1>(weights, block, add);
+    }
+    complete(0);
+  });
+}
+
+}  // namespace monofast::cuda
