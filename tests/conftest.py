@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from monofast.ops.cpu import native
+from tests.cuda import emulator
 
 settings.register_profile(
     "seeded",
@@ -15,13 +16,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 TARGETS = [*native.instruction_sets(), *(["cuda"] if torch.cuda.is_available() else [])]
+if emulator.ACTIVE:
+    TARGETS = ["emulated"]
 
 
 @pytest.fixture(params=TARGETS)
 def device(request):
-    """Runs a test on every instruction set of this processor, and on the GPU if there is one."""
+    """Runs a test on every instruction set of this processor, and on the GPU if there is one.
+
+    tests/cuda/test_emulated.py runs it once more, with the CUDA kernels in place of the CPU's.
+    """
     if request.param == "cuda":
         yield "cuda"
+        return
+    if request.param == "emulated":
+        with emulator.installed():
+            yield "cpu"
         return
     before = native.instruction_set()
     native.use_instruction_set(request.param)
@@ -40,3 +50,15 @@ def threads():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        target = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        if target in ("cuda", "emulated"):
+            item.add_marker("cuda")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: runs the CUDA kernels, on a GPU or emulated")
