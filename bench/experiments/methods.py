@@ -62,7 +62,9 @@ def paper_method(task: Task, steps: int) -> Iterator[Fit]:
     first, hidden, batch_size, learning_rate = PAPER[task.name]
     x = task.train.x
     model = nn.Sequential(ToUnitBox(x), networks.paper_network(task.signs, first, hidden))
-    constraint = None
+    constraint = mf.MonotoneConstraint(
+        model, task.signs, 0.1, bounds=x.aminmax(dim=0), sources="box", t=1e-4, dual_lr=10
+    )
     yield train_network(task, model, constraint, learning_rate, 2 * steps, batch_size)
 
 

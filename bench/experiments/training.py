@@ -81,7 +81,7 @@ class Fit(NamedTuple):
 def train_network(
     task: Task,
     model: nn.Module,
-    constraint: "mf.MonotoneConstraint | None",
+    constraint: mf.MonotoneConstraint | None,
     learning_rate: float,
     steps: int,
     batch_size: int = 256,
