@@ -18,7 +18,13 @@ def run(pytest_arguments: list[str], save: Path | None) -> tuple[int, list[Resul
     """pytest's exit status, and the cases that were measured."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.json")
-        options = ["-q", "--tb=short", "--benchmark-quiet", f"--benchmark-json={path}"]
+        options = [
+            "-q",
+            "--tb=short",
+            "--disable-warnings",
+            "--benchmark-quiet",
+            f"--benchmark-json={path}",
+        ]
         status = pytest.main([str(HERE / "test_speed.py"), *options, *pytest_arguments])
         if not path.exists() or not path.stat().st_size:
             return status, []
@@ -54,7 +60,9 @@ def main(arguments: list[str]) -> int:
     if not results:
         return status
     print(f"\n{report.markdown(results)}")
-    if options.publish and status == 0:
+    if options.publish and status != 0:
+        print("\nNothing was published, because a case failed.")
+    elif options.publish:
         report.publish(results, options.publish / "benchmarks.md")
         if headlines := [result for result in results if result.info["headline"]]:
             from bench.chart import draw  # only this needs matplotlib

@@ -1,7 +1,7 @@
 """What is measured, and the target that each measurement is held to."""
 
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import cycle, product
 from typing import NamedTuple
 
 
@@ -155,11 +155,12 @@ def entry_point_cases() -> list[Case]:
 def cuda_cases() -> list[Case]:
     """The targets are for an H100. The most telling cases come first, for `--minutes`."""
     both = ("bfloat16", "float32")
-    widest = (32, 128, 128, 128, 1)
-    narrow = [(COMPAS, 128), (ODD, 3001), (NARROW, 65536), (widest, 65536), (NARROW, 10**6)]
+    widest = (64, 128, 128, 128, 1)
+    narrow = [(COMPAS, 128), (ODD, 3001), (NARROW, 4096), (NARROW, 10**6), (widest, 10**6)]
+    wide = [((64, width, width, 1), 8192) for width in (1024, 2048, 4096)]
     eager = [
         Case("hinge", "dense", widths, rows, (Target("autograd", goal),), dtype=dtype)
-        for shapes, goal in ((narrow, 10), ([(WIDE, 8192), ((64, 4096, 4096, 1), 8192)], 1.4))
+        for shapes, goal in ((narrow, 10), (wide, 1.4))
         for (widths, rows), dtype in product(shapes, both)
     ]
     eager += [
@@ -173,17 +174,17 @@ def cuda_cases() -> list[Case]:
     ]
     twice = (Target("compiled", 2),)
     graphs = [
-        [
-            Case("hinge", "dense", COMPAS, 128, twice, "graph", dtype),
-            Case("hinge", "dense", NARROW, 10**6, twice, "graph", dtype),
-            Case("switch", "input_relu", (64, 64), 65536, fastest(2), "graph", dtype),
-            Case("switch", "input_relu", (2048, 2048), 8192, fastest(1.2), "graph", dtype),
-            Case("hinge", "dense", widest, 65536, twice, "graph", dtype),
-            Case("switch", "output_elu", (256, 256), 16384, fastest(2), "graph", dtype),
-        ]
-        for dtype in both
+        Case("hinge", "dense", COMPAS, 128, twice),
+        Case("hinge", "dense", widest, 10**6, twice),
+        Case("switch", "input_relu", (64, 64), 65536, fastest(2)),
+        Case("switch", "input_relu", (1024, 1024), 8192, fastest(1.2)),
+        Case("hinge", "dense", NARROW, 4096, twice),
+        Case("switch", "output_elu", (256, 256), 16384, fastest(2)),
     ]
-    cases = [replace(case, compiled_baseline=False) for case in eager] + graphs[0] + graphs[1]
+    cases = [replace(case, compiled_baseline=False) for case in eager]
+    # Each sort in one dtype before any in both.
+    for dtypes in (both, both[::-1]):
+        cases += [replace(c, mode="graph", dtype=d) for c, d in zip(graphs, cycle(dtypes))]
     cases += [Case("hinge", "dense", COMPAS, 128, mode="compiled")]
     return [replace(case, device="cuda") for case in cases]
 

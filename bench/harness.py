@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import os
 import platform
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 OURS = "monofast"
@@ -130,10 +132,13 @@ def _high_water_mark() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def gemm(size: int, like: dict[str, Any]) -> tuple[Contender, int]:
-    """A square matrix product and its number of operations."""
+def gemms(size: int, like: dict[str, Any]) -> dict[str, Contender]:
+    """A square matrix product by each library at hand. On AMD, oneDNN can be twice MKL's speed."""
     a, b, out = torch.randn(3, size, size, **like)
-    return lambda: torch.mm(a, b, out=out), 2 * size**3
+    products = {"mm": functools.partial(torch.mm, a, b, out=out)}
+    if a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        products["onednn"] = functools.partial(F.linear, a.to_mkldnn(), b.to_mkldnn())
+    return products
 
 
 class Turn:

@@ -45,7 +45,7 @@ def cooper_step(model: nn.Module, optimizer: Optimizer, x: Tensor, y: Tensor, hi
     class Problem(cooper.ConstrainedMinimizationProblem):
         def __init__(self) -> None:
             super().__init__()
-            mu = cooper.multipliers.DenseMultiplier(len(hinge(model)), device=x.device)
+            mu = cooper.multipliers.DenseMultiplier(len(hinge(model)), None, x.device, x.dtype)
             self.monotone = cooper.Constraint(cooper.ConstraintType.INEQUALITY, multiplier=mu)
 
         def compute_cmp_state(self) -> cooper.CMPState:

@@ -34,6 +34,9 @@ def measure(benchmark, case, smoke):
     timed = {n: harness.captured(c) if case.mode == "graph" else c for n, c in direct.items()}
     baselines = {name: timed[name] for name in workload.baselines}
     harness.check_agreement(timed[harness.OURS], baselines, harness.TOLERANCE[case.dtype])
+    if benchmark.disabled:  # --benchmark-disable
+        benchmark(workload.ours)
+        return {}
 
     peak = {}
     for name, contender in direct.items():
@@ -42,14 +45,12 @@ def measure(benchmark, case, smoke):
     weighed = [harness.OURS, *(target.over for target in case.targets if target.measure == "kept")]
     kept = {name: direct[name].kept_bytes() for name in weighed if len(weighed) > 1}
 
-    gemm_flops = None
-    if workload.flops:
-        timed["gemm"], gemm_flops = harness.gemm(
-            64 if smoke else GEMM_SIZE[case.device], setup.like
-        )
-    seconds = harness.interleave(benchmark, timed, case.device, once=smoke)
+    size = 64 if smoke else GEMM_SIZE[case.device]
+    gemms = harness.gemms(size, setup.like) if workload.flops else {}
+    seconds = harness.interleave(benchmark, timed | gemms, case.device, once=smoke)
+    rates = [2 * size**3 / min(seconds.pop(name)) for name in gemms]
     return {
-        "gemm_rate": gemm_flops and gemm_flops / min(seconds.pop("gemm")),
+        "gemm_rate": max(rates, default=None),
         "flops": workload.flops,
         "baselines": list(baselines),
         "seconds": seconds,

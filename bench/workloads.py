@@ -207,7 +207,7 @@ def step(setup: Setup) -> Workload:
         "autograd": step_baselines.handwritten_step(*learner(), x, y, autograd),
         "closed form": step_baselines.handwritten_step(*learner(), x, y, closed_form),
     }
-    if find_spec("cooper") and case.mode != "graph" and case.dtype == "float32":
+    if find_spec("cooper") and case.mode != "graph":
         rivals["cooper"] = step_baselines.cooper_step(*learner(), x, y, autograd)
     plain, plain_adam = learner()
     unconstrained = step_baselines.descent_step(plain_adam, lambda: F.mse_loss(plain(x), y))
