@@ -36,8 +36,9 @@ def read_bounds(bounds: Bounds | None, in_features: int, names: list[Any] | None
     wrong = np.flatnonzero(given & ~(np.isfinite(box).all(0) & (box[0] <= box[1])))
     if len(wrong):
         feature = int(wrong[0])
+        name = names[feature] if names else feature
         raise ValueError(
-            f"bounds must be finite, with low <= high; feature {names[feature] if names else feature!r} "
+            f"bounds must be finite, with low <= high; feature {name!r} "
             f"has low {box[0, feature]} and high {box[1, feature]}"
         )
     return torch.from_numpy(box)

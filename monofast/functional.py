@@ -10,7 +10,7 @@ from torch import Tensor
 from monofast import general
 from monofast.general import Model
 from monofast.ops import backend, reference
-from monofast.ops.chain import as_rows, check_floating, penalty_rows
+from monofast.ops.chain import as_rows, check_floating
 from monofast.ops.hinge import Margin, chain_hinge, read_margin
 from monofast.ops.partials import chain_partials
 from monofast.ops.table import Table
@@ -55,10 +55,10 @@ def monotone_hinge(
     constraint, in the units of the partials. The result is float32 for half-precision input, zero
     for no rows, and NaN if any row's input, output or partial is not finite.
     """
-    check_floating(x, "x")
     chain = read_mlp(model)
     if not isinstance(chain, str):
         return chain_hinge(chain, x, monotone, t, feature_names)
+    check_floating(x, "x")
     # The outputs can be counted only after the model has run, and the features are needed before.
     assumed = declared_sizes(monotone)[1] or 1
     constraints = parse_monotone(monotone, x.shape[-1], assumed, feature_names)
@@ -91,9 +91,8 @@ def which_path(model: Model, x: Tensor | None = None) -> Path:
         return Path(False, "autograd", chain)
     if x is None:
         x = chain.weights[0][:1].detach().expand(4096, -1)
-    check_floating(x, "x")
-    rows = penalty_rows(chain, x)
-    engine = backend.pick("hinge_forward", rows, chain.parameters, chain.check(rows), 1)
+    rows, widths = chain.penalty_rows(x)
+    engine = backend.pick("hinge_forward", rows, chain.parameters, widths, 1)
     if engine is None:
         return Path(True, "pytorch", "a plain MLP, with no kernel for this device and size")
     return Path(True, engine.describe(rows), "a plain MLP")

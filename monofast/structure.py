@@ -65,15 +65,16 @@ class Run:
 
 def alteration(module: nn.Module) -> str | None:
     """What, if anything, makes calling `module` differ from what its type says."""
+    state = module.__dict__  # twice as quick as attributes, on a class with `__getattr__`
     if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
     ):
         return "has hooks"
     kind = type(module)
-    if "forward" in module.__dict__ or (kind in _FORWARDS and kind.forward is not _FORWARDS[kind]):
+    if "forward" in state or (kind in _FORWARDS and kind.forward is not _FORWARDS[kind]):
         return "has its forward replaced"
     return None
 

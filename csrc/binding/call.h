@@ -4,6 +4,8 @@
 
 #include <pybind11/stl.h>
 
+#include <cstring>
+#include <memory>
 #include <tuple>
 #include <vector>
 
@@ -20,6 +22,22 @@ inline int small_size(int64_t size, const char* name) {
 // The first argument of every bound kernel: (threads, device, stream, allow_tf32), where the
 // device is -1 for host memory.
 using Launch = std::tuple<int, int, uintptr_t, bool>;
+
+// A list or a tuple, read without calls into Python.
+class Items : public py::object {
+ public:
+  PYBIND11_OBJECT_DEFAULT(Items, py::object, accepts)
+
+  size_t size() const { return PySequence_Fast_GET_SIZE(ptr()); }
+
+  py::handle operator[](size_t i) const {
+    require(i < size(), "a list", "is too short");
+    return PySequence_Fast_GET_ITEM(ptr(), i);
+  }
+
+ private:
+  static bool accepts(PyObject* object) { return PyList_Check(object) || PyTuple_Check(object); }
+};
 
 // One call from Python: checks its tensors, lends scratch memory and runs the job.
 class Call {
@@ -47,8 +65,12 @@ class Call {
   // An array that the job only reads, so that a strided tensor can be replaced by a copy.
   const void* input(py::handle tensor, const char* name, DType dtype, int64_t size) {
     TensorView view = view_of(tensor);
-    if (!view.contiguous()) view = view_of(kept_.emplace_back(tensor.attr("contiguous")()));
-    return checked(view, name, dtype, size);
+    if (view.contiguous()) return checked(view, name, dtype, size);
+    if (view.device() == -1 && view.broadcast() && view.numel() == size && size <= kSmallCopy) {
+      view.rank = 0;
+      return repeated(checked(view, name, dtype, 1), size_of(dtype), size);
+    }
+    return checked(view_of(kept_.emplace_back(tensor.attr("contiguous")())), name, dtype, size);
   }
 
   const void* optional_input(py::handle tensor, const char* name, DType dtype, int64_t size) {
@@ -75,6 +97,15 @@ class Call {
   }
 
  private:
+  // Up to this many elements, filling a copy here is quicker than asking torch for one.
+  static constexpr int64_t kSmallCopy = 1024;
+
+  const void* repeated(const void* element, int bytes, int64_t count) {
+    char* copy = repeated_.emplace_back(new char[count * bytes]).get();
+    for (int64_t i = 0; i < count; ++i) std::memcpy(copy + i * bytes, element, bytes);
+    return copy;
+  }
+
   void* checked(const TensorView& view, const char* name, DType dtype, int64_t size) const {
     require(view.dtype() == dtype, name, "has the wrong dtype");
     require(view.device() == context_.device, name, "is on the wrong device");
@@ -94,7 +125,13 @@ class Call {
   Context context_;
   py::handle like_;
   std::vector<py::object> kept_;
+  std::vector<std::unique_ptr<char[]>> repeated_;
   std::vector<std::pair<py::handle, py::object>> strided_;
 };
 
 }  // namespace monofast::binding
+
+template <>
+struct pybind11::detail::handle_type_name<monofast::binding::Items> {
+  static constexpr auto name = const_name("list | tuple");
+};

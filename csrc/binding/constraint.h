@@ -7,11 +7,10 @@
 
 namespace monofast::binding {
 
-inline void draw_probes(const Launch& launch, py::handle x, py::handle box, py::handle pinned,
-                        py::handle counter, py::handle features, py::handle columns,
-                        py::handle signs, const std::vector<int>& sources, int n_probes,
-                        py::handle probes, py::handle extent, py::handle gain) {
-  Call call(launch, x);
+// Reads all but the results.
+inline DrawProbes read_draw(Call& call, py::handle x, py::handle box, py::handle pinned,
+                            py::handle counter, py::handle features, py::handle columns,
+                            py::handle signs, const std::vector<int>& sources, int n_probes) {
   const auto [rows, inputs] = shape_of<2>(x, "x");
   require(rows > 0, "x", "has no rows");
   require(sources.size() <= 3, "sources", "has more than three entries");
@@ -29,6 +28,18 @@ inline void draw_probes(const Launch& launch, py::handle x, py::handle box, py::
   job.signs = call.array(signs, "signs", real, job.count);
   for (int source : sources) job.sources[job.n_sources++] = static_cast<Source>(source);
   job.n_probes = n_probes;
+  return job;
+}
+
+inline void draw_probes(const Launch& launch, py::handle x, py::handle box, py::handle pinned,
+                        py::handle counter, py::handle features, py::handle columns,
+                        py::handle signs, const std::vector<int>& sources, int n_probes,
+                        py::handle probes, py::handle extent, py::handle gain) {
+  Call call(launch, x);
+  DrawProbes job =
+      read_draw(call, x, box, pinned, counter, features, columns, signs, sources, n_probes);
+  const DType real = real_dtype(job.dtype);
+  const int64_t inputs = job.inputs;
   job.probes = call.array(probes, "probes", job.dtype, inputs * job.n_sources * n_probes);
   job.extent = call.array(extent, "extent", real, 2 * inputs);
   job.gain = call.array(gain, "gain", real, job.count);
@@ -59,24 +70,33 @@ inline void lagrangian_term(const Launch& launch, py::handle hinge, py::handle m
   call.run(job);
 }
 
+// Reads all but what the forward pass made.
+inline RecordPass read_record(Call& call, const LedgerLayout& at, DType real, py::handle upstream,
+                              py::handle mu, py::handle scale, double box_decay,
+                              py::handle ledger) {
+  RecordPass job{real, at};
+  job.upstream = call.input(upstream, "upstream", real, 1);
+  job.mu = call.input(mu, "mu", real, at.cells);
+  job.scale = call.input(scale, "scale", real, 2 * at.outputs);
+  job.box_decay = box_decay;
+  job.ledger = call.array(ledger, "ledger", real, at.size());
+  return job;
+}
+
 inline void record_pass(const Launch& launch, py::handle upstream, py::handle hinge,
                         py::handle share, py::handle y, py::handle extent, py::handle mu,
                         py::handle scale, double box_decay, py::handle ledger,
                         py::handle grad_hinge) {
   Call call(launch, upstream);
-  RecordPass job{real_dtype_of(mu, "mu"), read_layout(mu, scale, extent)};
-  const LedgerLayout& at = job.layout;
+  const LedgerLayout at = read_layout(mu, scale, extent);
+  RecordPass job =
+      read_record(call, at, real_dtype_of(mu, "mu"), upstream, mu, scale, box_decay, ledger);
   const int64_t rows = shape_of<2>(y, "y")[0];
   job.rows = rows / shape_of<2>(mu, "mu")[0];
-  job.upstream = call.input(upstream, "upstream", job.real, 1);
   job.hinge = call.input(hinge, "hinge", job.real, at.cells);
   job.share = call.input(share, "share", job.real, at.cells);
-  job.mu = call.input(mu, "mu", job.real, at.cells);
   job.y = call.input(y, "y", job.real, rows * at.outputs);
-  job.scale = call.input(scale, "scale", job.real, 2 * at.outputs);
   job.extent = call.input(extent, "extent", job.real, 2 * at.inputs);
-  job.box_decay = box_decay;
-  job.ledger = call.array(ledger, "ledger", job.real, at.size());
   job.grad_hinge = call.array(grad_hinge, "grad_hinge", job.real, at.cells);
   call.run(job);
 }

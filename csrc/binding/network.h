@@ -8,14 +8,13 @@ namespace monofast::binding {
 
 // `parameters` lists the weights and then the biases, and `grads`, for a backward job, a result for
 // each of them.
-inline Network read_network(Call& call, const py::sequence& parameters, const py::sequence& slopes,
-                            py::handle grads = {}) {
+inline Network read_network(Call& call, Items parameters, Items slopes, const Items& grads = {}) {
   const size_t depth = parameters.size() / 2;
   require(depth > 0, "parameters", "is empty");
   Network network{dtype_of(parameters[0]), {}};
   network.layers.reserve(depth);
   for (size_t l = 0; l < depth; ++l) {
-    const py::object weight = parameters[l];
+    const py::handle weight = parameters[l];
     const auto [out, in] = shape_of<2>(weight, "weight");
     require(l == 0 || in == network.outputs(), "weight", "does not chain");
     Layer layer{};
@@ -25,13 +24,39 @@ inline Network read_network(Call& call, const py::sequence& parameters, const py
     layer.bias = call.optional_input(parameters[depth + l], "bias", network.dtype, out);
     layer.slope = l + 1 < depth ? slopes[l].cast<double>() : 1.0;
     if (grads) {
-      const auto results = py::reinterpret_borrow<py::sequence>(grads);
-      layer.grad_weight = call.optional_output(results[l], "grad_weight", network.dtype, out * in);
-      layer.grad_bias = call.optional_output(results[depth + l], "grad_bias", network.dtype, out);
+      layer.grad_weight = call.optional_output(grads[l], "grad_weight", network.dtype, out * in);
+      layer.grad_bias = call.optional_output(grads[depth + l], "grad_bias", network.dtype, out);
     }
     network.layers.push_back(layer);
   }
   return network;
+}
+
+// The widths from input to output if the rows `x` and the parameters are ordinary tensors that fit
+// together, and otherwise None. This lets the usual call skip `Chain.check`, which words the
+// errors.
+inline py::object ordinary_widths(py::handle x, Items parameters) {
+  const size_t depth = parameters.size() / 2;
+  const auto rows = ordinary_view_of(x);
+  if (!rows || rows->rank != 2 || !rows->dtype() || rows->dtype() > DType::kFloat16)
+    return py::none();
+  const auto fitting = [&](py::handle tensor, int rank, int64_t last_size) {
+    const auto view = ordinary_view_of(tensor);
+    const bool fits = view && view->rank == rank && view->shape[rank - 1] == last_size &&
+                      view->dtype() == rows->dtype() && view->device() == rows->device();
+    return fits ? view : std::nullopt;
+  };
+  py::tuple widths(depth + 1);
+  int64_t width = rows->shape[1];
+  widths[0] = width;
+  for (size_t l = 0; l < depth; ++l) {
+    const auto weight = fitting(parameters[l], 2, width);
+    if (!weight) return py::none();
+    widths[l + 1] = width = weight->shape[0];
+    const py::handle bias = parameters[depth + l];
+    if (!bias.is_none() && !fitting(bias, 1, width)) return py::none();
+  }
+  return std::move(widths);
 }
 
 template <size_t Rank>
@@ -79,9 +104,8 @@ inline void* read_tape(Call& call, py::handle tape, bool saved, Jacobian& jacobi
   return words;
 }
 
-inline void partials_forward(const Launch& launch, const py::sequence& parameters,
-                             const py::sequence& slopes, py::handle x, py::handle features,
-                             py::handle partials, py::handle masks) {
+inline void partials_forward(const Launch& launch, Items parameters, Items slopes, py::handle x,
+                             py::handle features, py::handle partials, py::handle masks) {
   Call call(launch, x);
   const int64_t rows = rows_of<2>(x, "x");
   PartialsForward job{read_jacobian(call, read_network(call, parameters, slopes), rows, features)};
@@ -94,9 +118,9 @@ inline void partials_forward(const Launch& launch, const py::sequence& parameter
   call.run(job);
 }
 
-inline void partials_backward(const Launch& launch, const py::sequence& parameters,
-                              const py::sequence& slopes, py::handle features, py::handle masks,
-                              py::handle upstream, const py::sequence& grads) {
+inline void partials_backward(const Launch& launch, Items parameters, Items slopes,
+                              py::handle features, py::handle masks, py::handle upstream,
+                              Items grads) {
   Call call(launch, upstream);
   const int64_t rows = rows_of<3>(upstream, "upstream");
   PartialsBackward job{
@@ -109,10 +133,10 @@ inline void partials_backward(const Launch& launch, const py::sequence& paramete
   call.run(job);
 }
 
-inline void hinge_forward(const Launch& launch, const py::sequence& parameters,
-                          const py::sequence& slopes, py::handle x, py::handle features,
-                          py::handle slots, py::handle gain, py::handle t, bool save,
-                          py::handle hinge, py::handle tape, py::handle share, py::handle y) {
+inline void hinge_forward(const Launch& launch, Items parameters, Items slopes, py::handle x,
+                          py::handle features, py::handle slots, py::handle gain, py::handle t,
+                          bool save, py::handle hinge, py::handle tape, py::handle share,
+                          py::handle y) {
   Call call(launch, x);
   const int64_t rows = rows_of<2>(x, "x");
   HingeForward job{read_jacobian(call, read_network(call, parameters, slopes), rows, features)};
@@ -129,10 +153,9 @@ inline void hinge_forward(const Launch& launch, const py::sequence& parameters,
   call.run(job);
 }
 
-inline void hinge_backward(const Launch& launch, const py::sequence& parameters,
-                           const py::sequence& slopes, int64_t rows, py::handle features,
-                           py::handle slots, py::handle gain, py::handle tape, py::handle upstream,
-                           const py::sequence& grads) {
+inline void hinge_backward(const Launch& launch, Items parameters, Items slopes, int64_t rows,
+                           py::handle features, py::handle slots, py::handle gain, py::handle tape,
+                           py::handle upstream, Items grads) {
   Call call(launch, upstream);
   require(rows > 0, "rows", "must be positive");
   HingeBackward job{
@@ -144,8 +167,8 @@ inline void hinge_backward(const Launch& launch, const py::sequence& parameters,
   call.run(job);
 }
 
-inline void mlp_forward(const Launch& launch, const py::sequence& parameters,
-                        const py::sequence& slopes, py::handle x, py::handle y) {
+inline void mlp_forward(const Launch& launch, Items parameters, Items slopes, py::handle x,
+                        py::handle y) {
   Call call(launch, x);
   MlpForward job{read_network(call, parameters, slopes), rows_of<2>(x, "x")};
   job.x = call.input(x, "x", job.network.dtype, job.rows * job.network.inputs());
@@ -153,9 +176,8 @@ inline void mlp_forward(const Launch& launch, const py::sequence& parameters,
   call.run(job);
 }
 
-inline void mlp_backward(const Launch& launch, const py::sequence& parameters,
-                         const py::sequence& slopes, py::handle x, py::handle upstream,
-                         py::handle grad_x, const py::sequence& grads) {
+inline void mlp_backward(const Launch& launch, Items parameters, Items slopes, py::handle x,
+                         py::handle upstream, py::handle grad_x, Items grads) {
   Call call(launch, x);
   MlpBackward job{read_network(call, parameters, slopes, grads), rows_of<2>(x, "x")};
   const DType dtype = job.network.dtype;

@@ -50,6 +50,14 @@ struct TensorView {
     return count;
   }
 
+  // One element, seen everywhere, as the gradient of a sum is.
+  bool broadcast() const {
+    for (int i = 0; i < rank; ++i) {
+      if (shape[i] != 1 && strides[i] != 0) return false;
+    }
+    return true;
+  }
+
   bool contiguous() const {
     int64_t expected = 1;
     for (int i = rank - 1; i >= 0; --i) {
@@ -70,12 +78,14 @@ struct ExchangeApi {
 
 inline const ExchangeApi* exchange = nullptr;
 // Kept for the life of the process.
-inline py::handle torch_module;
+inline py::handle torch_module, tensor_type, parameter_type;
 
 // Every module calls this first.
 inline void initialise() {
   torch_module = py::module_::import("torch").release();
-  const py::object capsule = torch_module.attr("Tensor").attr("__dlpack_c_exchange_api__");
+  tensor_type = py::object(torch_module.attr("Tensor")).release();
+  parameter_type = py::object(torch_module.attr("nn").attr("Parameter")).release();
+  const py::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
   exchange = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   if (!exchange) throw py::error_already_set();
   while (exchange && exchange->major != 1) exchange = exchange->older;
@@ -86,6 +96,15 @@ inline TensorView view_of(py::handle tensor) {
   TensorView view;
   if (exchange->view(tensor.ptr(), &view) != 0) throw py::error_already_set();
   return view;
+}
+
+// Nothing for any but a dense tensor or parameter, of exactly that type, that has memory.
+inline std::optional<TensorView> ordinary_view_of(py::handle tensor) {
+  const py::handle type = py::type::handle_of(tensor);
+  if (!type.is(parameter_type) && !type.is(tensor_type)) return std::nullopt;
+  TensorView view;
+  if (exchange->view(tensor.ptr(), &view) != 0) return PyErr_Clear(), std::nullopt;
+  return view.base && view.device() != -2 ? std::optional(view) : std::nullopt;
 }
 
 // From a torch.dtype.

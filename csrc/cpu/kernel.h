@@ -24,13 +24,12 @@ void with_real(DType dtype, Body&& body) {
 // Cache-line-aligned scratch memory that lives as long as the arena. One per thread.
 class Arena {
  public:
-  Arena() { blocks_.reserve(32); }
-
   template <class T>
   T* uninitialised(int64_t count) {
-    constexpr int kLine = 64;
-    blocks_.push_back(std::unique_ptr<char[]>(new char[count * sizeof(T) + kLine]));
-    return reinterpret_cast<T*>(round_up(reinterpret_cast<uintptr_t>(blocks_.back().get()), kLine));
+    const int64_t bytes = round_up(count * sizeof(T), kLine);
+    if (bytes > kChunk / 2) return reinterpret_cast<T*>(allocate(bytes));
+    if (bytes > end_ - next_) next_ = allocate(kChunk), end_ = next_ + kChunk;
+    return reinterpret_cast<T*>(std::exchange(next_, next_ + bytes));
   }
 
   template <class T>
@@ -41,6 +40,21 @@ class Arena {
   }
 
  private:
+  static constexpr int64_t kLine = 64;
+  // Small arrays share a chunk, except under AddressSanitizer, which should see each one's ends.
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int64_t kChunk = 0;
+#else
+  static constexpr int64_t kChunk = 1 << 15;
+#endif
+
+  char* allocate(int64_t bytes) {
+    blocks_.push_back(std::unique_ptr<char[]>(new char[bytes + kLine]));
+    return reinterpret_cast<char*>(
+        round_up(reinterpret_cast<uintptr_t>(blocks_.back().get()), kLine));
+  }
+
+  char *next_ = nullptr, *end_ = nullptr;
   std::vector<std::unique_ptr<char[]>> blocks_;
 };
 

@@ -1,9 +1,8 @@
 // monofast._cpu
 #include <algorithm>
 
-#include "binding/constraint.h"
-#include "binding/network.h"
 #include "binding/switch.h"
+#include "binding/term.h"
 #include "cpu/dispatch.h"
 
 PYBIND11_MODULE(_cpu, module) {
@@ -11,8 +10,10 @@ PYBIND11_MODULE(_cpu, module) {
   binding::initialise();
   binding::bind_network(module);
   binding::bind_constraint(module);
+  binding::bind_term(module);
   binding::bind_switch(module);
 
+  module.def("ordinary_widths", binding::ordinary_widths);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return instruction_sets()[chosen_set]; });
   module.def("use_instruction_set", [](const std::string& name) {

@@ -16,6 +16,12 @@ namespace monofast {
 
 enum class DType { kFloat32, kFloat64, kBFloat16, kFloat16, kUInt8, kInt32, kInt64 };
 
+constexpr int size_of(DType dtype) {
+  if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kUInt8 ? 1 : 2;
+}
+
 // The type in which sums over `dtype` are kept. Jobs call arrays of this type "real".
 constexpr DType real_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;

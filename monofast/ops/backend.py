@@ -47,6 +47,11 @@ def pick(
     return engine
 
 
+def ordinary_widths(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[int, ...] | None:
+    """A chain's widths, at once, if the rows `x` and the parameters are plain tensors that fit."""
+    return None if is_compiling() else HOST.module.ordinary_widths(x, parameters)
+
+
 def is_transformed() -> bool:
     """Whether something must see each op: an export, a tracer, `torch.func` or forward-mode AD."""
     if torch._C._are_functorch_transforms_active():
@@ -99,7 +104,7 @@ class Function(torch.autograd.Function):
         """`apply`, without the Python wrapper that serves `torch.func` and costs 10 µs."""
         if is_compiling():
             return cls.apply(*arguments)
-        return super(torch.autograd.Function, cls).apply(*arguments)
+        return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
 
 
 def empty_gradients(tensors: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:

@@ -60,6 +60,16 @@ class Chain(NamedTuple):
     def to(self, dtype: torch.dtype) -> "Chain":
         return Chain([None if p is None else p.to(dtype) for p in self.parameters], self.slopes)
 
+    def penalty_rows(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """`x` as checked rows, which under autocast get the weights' dtype, and the widths."""
+        if widths := backend.ordinary_widths(x, self.parameters):
+            return x, widths
+        check_floating(x, "x")
+        dtype = self.parameters[0].dtype
+        if x.dtype is not dtype and autocast_dtype(x) is not None:
+            x = x.to(dtype)
+        return as_rows(x), self.check(x)
+
     def check(self, x: Tensor) -> tuple[int, ...]:
         """Raises unless the chain can take `x`; returns the widths from input to output."""
         dtype, device = x.dtype, x.device
@@ -72,7 +82,7 @@ class Chain(NamedTuple):
                 source = f"layer {layer - 1} gives" if layer else "x has"
                 raise ValueError(
                     f"the weight of layer {layer} takes {shape[1]} features, "
-                    f"but {source} {widths[-1]}"
+                    f"but {source} {widths[-1]} features"
                 )
             widths.append(shape[0])
             if weight.dtype is not dtype or weight.device != device:
@@ -121,15 +131,9 @@ def as_rows(x: Tensor) -> Tensor:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype in which autocast would run `nn.Linear` on `x`, or None if it would not act."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
     device = backend.device_type(x)
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype is not torch.float64:
         return torch.get_autocast_dtype(device)
     return None
-
-
-def penalty_rows(chain: Chain, x: Tensor) -> Tensor:
-    """`x` as rows for the partials, which under autocast keep the precision of the weights."""
-    dtype = chain.parameters[0].dtype
-    if x.dtype is not dtype and autocast_dtype(x) is not None:
-        x = x.to(dtype)
-    return as_rows(x)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from monofast.ops import backend, reference
-from monofast.ops.chain import Chain, check_floating, mask_words, penalty_rows
+from monofast.ops.chain import Chain, mask_words
 from monofast.ops.table import Table, read_table
 from monofast.spec import Monotone
 
@@ -26,7 +26,6 @@ def monotone_hinge(
     slopes: float | Sequence[float] = 0.0,
 ) -> Tensor:
     """`monofast.monotone_hinge` on raw weights; `slopes` are the hidden activations' leaks."""
-    check_floating(x, "x")
     return chain_hinge(Chain.of(weights, biases, slopes), x, monotone, t)
 
 
@@ -38,9 +37,8 @@ def chain_hinge(
     feature_names: Sequence[Any] | None = None,
 ) -> Tensor:
     """The mean hinge of each constraint, over all rows."""
-    rows = penalty_rows(chain, x)
-    widths = chain.check(rows)
-    table = read_table(monotone, rows, widths[-1], feature_names)
+    rows, widths = chain.penalty_rows(x)
+    table = read_table(monotone, rows, widths, feature_names)
     return hinges(chain, widths, rows, table, table.signs, read_margin(t, table), False)[0]
 
 
@@ -51,7 +49,7 @@ def read_margin(t: Margin, table: Table) -> Tensor:
         if not -math.inf < t < math.inf:
             raise ValueError(f"t must be finite, got {t}")
         if signs.is_cpu:  # elsewhere a new value would cost a copy to the device
-            return backend.constant((t,) * signs.shape[0], signs.dtype, signs.device)
+            return backend.constant((t,) * table.n_constraints, signs.dtype, signs.device)
         return torch.full_like(signs, t)
     if isinstance(t, Tensor) and t.ndim > 0 and t.device != signs.device:
         raise ValueError(f"x is on device {signs.device}, but t is on {t.device}")
@@ -78,7 +76,7 @@ def hinges(
     Returns its mean and, if `detailed`, two things that have no gradient: the share of rows on
     which it is active, both shaped like `t`, and the model's output.
     """
-    n_features = table.features.shape[0]
+    n_features = table.n_features
     if n_features and backend.pick("hinge_forward", x, [t, *chain.parameters], widths, n_features):
         words = mask_words(widths) if torch.is_grad_enabled() else -1
         outputs = widths[-1] if detailed or t.requires_grad else 0

@@ -80,8 +80,13 @@ def record_pass(
         grad,
         writes=(ledger, grad),
     )
-    torch._C._increment_version((ledger,))  # how the host knows, without waiting for the device
+    note_written(ledger)
     return grad
+
+
+def note_written(ledger: Tensor) -> None:
+    """Bumps the version, from which the host learns of a pass without waiting for the device."""
+    torch._C._increment_version((ledger,))
 
 
 class Lagrangian(backend.Function):

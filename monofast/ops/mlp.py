@@ -21,12 +21,12 @@ def fused_mlp(
 
 
 def chain_mlp(chain: Chain, x: Tensor) -> Tensor:
-    check_floating(x, "x")
-    dtype = autocast_dtype(x)
-    if dtype is not None:
-        chain, x = chain.to(dtype), x.to(dtype)
-    widths = chain.check(x)
-    rows = as_rows(x)
+    rows, widths = x, backend.ordinary_widths(x, chain.parameters)
+    if widths is None or autocast_dtype(x) is not None:
+        check_floating(x, "x")
+        if (dtype := autocast_dtype(x)) is not None:
+            chain, x = chain.to(dtype), x.to(dtype)
+        rows, widths = as_rows(x), chain.check(x)
     if not backend.pick("mlp_forward", rows, chain.parameters, widths):
         return reference.mlp(chain, x)
     y = Mlp.call(chain.slopes, widths[-1], rows, *chain.arguments())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from monofast.ops import backend, reference
-from monofast.ops.chain import Chain, check_floating, mask_words, penalty_rows
+from monofast.ops.chain import Chain, check_floating, mask_words
 from monofast.spec import select_features
 
 
@@ -28,8 +28,7 @@ def input_partials(
 
 def chain_partials(chain: Chain, x: Tensor, features: Sequence[int]) -> Tensor:
     """The partials `[..., outputs, features]` in these columns of `x`."""
-    rows = penalty_rows(chain, x)
-    widths = chain.check(rows)
+    rows, widths = chain.penalty_rows(x)
     distinct = tuple(dict.fromkeys(features))
     index = backend.constant(distinct, torch.int32, x.device)
     if distinct and backend.pick("partials_forward", rows, chain.parameters, widths, len(distinct)):

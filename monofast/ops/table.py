@@ -20,6 +20,8 @@ class Table(NamedTuple):
     positions: Tensor  # per constraint: its partial
     columns: Tensor  # per constraint: its feature
     signs: Tensor  # per constraint
+    n_features: int
+    n_constraints: int
 
     @staticmethod
     def of(
@@ -40,24 +42,25 @@ class Table(NamedTuple):
             backend.constant(
                 tuple([sign for _, _, sign in constraints]), real_dtype(dtype), device
             ),
+            len(features),
+            len(constraints),
         )
 
 
 def read_table(
-    monotone: Monotone, x: Tensor, outputs: int, feature_names: Sequence[Any] | None = None
+    monotone: Monotone, x: Tensor, widths: Sequence[int], feature_names: Sequence[Any] | None = None
 ) -> Table:
-    """The table for the argument `monotone` on the rows `x`."""
+    """The table for the argument `monotone` on the rows `x` and a network of these widths."""
+    inputs, outputs = widths[0], widths[-1]
     if feature_names is None and not backend.is_traced():
         try:  # parsing costs as much as a small kernel, so the usual forms are remembered
             if type(monotone) is dict:
-                return _remembered(
-                    dict, (*monotone.items(),), x.shape[1], outputs, x.dtype, x.device
-                )
+                return _remembered(dict, (*monotone.items(),), inputs, outputs, x.dtype, x.device)
             if type(monotone) is list or type(monotone) is tuple:
-                return _remembered(list, (*monotone,), x.shape[1], outputs, x.dtype, x.device)
+                return _remembered(list, (*monotone,), inputs, outputs, x.dtype, x.device)
         except TypeError:  # unhashable, as a matrix is, or wrong, which the parser will say again
             pass
-    constraints = parse_monotone(monotone, x.shape[1], outputs, feature_names)
+    constraints = parse_monotone(monotone, inputs, outputs, feature_names)
     return Table.of(constraints, outputs, x.dtype, x.device)
 
 

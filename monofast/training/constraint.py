@@ -10,11 +10,11 @@ from monofast import general
 from monofast.bounds import Bounds, read_bounds
 from monofast.general import Model
 from monofast.ops import backend, reference
-from monofast.ops.chain import as_rows, check_floating, penalty_rows
+from monofast.ops.chain import as_rows, check_floating
 from monofast.ops.engine import real_dtype
-from monofast.ops.hinge import hinges
-from monofast.ops.lagrangian import Lagrangian, draw_probes, empty_ledger
+from monofast.ops.lagrangian import empty_ledger
 from monofast.ops.table import Table
+from monofast.ops.term import Term, chain_term, staged_term
 from monofast.spec import Monotone, parse_monotone, read_feature_names
 from monofast.structure import read_mlp
 from monofast.training import settings
@@ -33,7 +33,7 @@ class MonotoneConstraint(nn.Module):
 
     Args:
         model: Any module, or a callable that treats each row alone. It is not a submodule.
-        monotone: A sign per feature, a dict from feature to sign, or a matrix `[outputs, features]`.
+        monotone: A sign per feature, a dict from feature to sign, or `[outputs, features]` signs.
         alpha: The bound on the share of violating points, per constraint and source.
         bounds: The box, as `(low, high)` or a dict from feature to `(low, high)`. Any other column
             gets the range seen so far.
@@ -45,7 +45,7 @@ class MonotoneConstraint(nn.Module):
         n_probes: Points per source and call.
         t: A fixed margin. By default it is learned, by a rule that is free of units.
         t_lr: With `t`, learns the margin by `t ← max(t − t_lr·mu·(active share − alpha), first t)`.
-        dual_lr: Selects `mu ← [mu + dual_lr·(hinge − alpha·t)]₊`. The default rule is free of units.
+        dual_lr: Selects `mu ← [mu + dual_lr·(hinge − alpha·t)]₊`. By default it is free of units.
         box_decay: The fraction by which the range of each free column shrinks toward the batch's,
             per step. By default 0.01 for a batch that requires grad, as an embedding does, else 0.
         seed: For the probes, which also depend on the step and on the batch.
@@ -103,7 +103,7 @@ class MonotoneConstraint(nn.Module):
         box = read_bounds(bounds, inputs, read_feature_names(feature_names, inputs))
 
         shape = (len(self._sources), len(self.constraints))
-        real = {"dtype": torch.float64, "device": "cpu"}
+        real: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
         state = {
             "format_version": torch.tensor(FORMAT_VERSION),
             "constrained": torch.tensor(self.constraints, dtype=torch.int64).view(-1, 3),
@@ -127,48 +127,50 @@ class MonotoneConstraint(nn.Module):
         `probes` replaces the drawn points: `[points, features]` for every source alike, or
         `[sources, points, features]`.
         """
-        check_floating(x, "x")
-        if x.shape[-1] != self.in_features:
-            raise ValueError(f"x has {x.shape[-1]} features, but in_features is {self.in_features}")
+        chain = read_mlp(self.model)
+        widths: tuple[int, ...]
+        if isinstance(chain, str):
+            check_floating(x, "x")
+            x, widths = as_rows(x), (x.shape[-1], self.out_features)
+        else:
+            x, widths = chain.penalty_rows(x)
+        if widths[0] != self.in_features:
+            raise ValueError(f"x has {widths[0]} features, but in_features is {self.in_features}")
+        self._check_outputs(widths[-1])
         box_decay = self.box_decay
         if box_decay is None:
             box_decay = _EMBEDDING_DECAY if x.requires_grad else 0.0
-        chain = read_mlp(self.model)
         if x.requires_grad:
             x = x.detach()
-        if isinstance(chain, str):
-            x = as_rows(x)
-        else:
-            x = penalty_rows(chain, x)
-            widths = chain.check(x)
         if probes is not None:
             probes = self._read_probes(probes, x)
-        state = self._buffers
-        if x.device != state["mu"].device or real_dtype(x.dtype) is not state["mu"].dtype:
+        if (x.device, real_dtype(x.dtype)) != self._placement:
             self._follow(x)
-        if not self.constraints or x.shape[0] == 0 or (probes is not None and len(probes) == 0):
+        if not self.constraints or x.numel() == 0 or (probes is not None and len(probes) == 0):
             return self._nothing()
 
-        table, t = self._table, state["t"]
-        drawn, extent, gain = draw_probes(
-            x,
+        state: dict[str, Any] = self._buffers
+        table = self._table
+        term = Term(
+            state["mu"],
+            state["t"],
             state["box"],
             state["pinned"],
+            state["output_scale"],
             state["counter"],
+            self._ledger,
             table.features,
+            table.slots,
             table.columns,
             table.signs,
             self._sources,
-            self.n_probes if probes is None else 0,
+            self.n_probes,
+            self.alpha,
+            table,
         )
-        probes = drawn if probes is None else probes
         if isinstance(chain, str):
-            hinge, share, y = self._general_hinges(probes, gain)
-        else:
-            self._check_outputs(widths[-1])
-            hinge, share, y = hinges(chain, widths, probes, table, gain, t, True)
-        record = (share, y, extent, state["mu"], state["output_scale"], box_decay, self._ledger)
-        return Lagrangian.call(hinge, t, self.alpha, record)
+            return staged_term(term, self._general_hinges, x, probes, box_decay)
+        return chain_term(term, chain, widths, x, probes, box_decay)
 
     def _general_hinges(self, probes: Tensor, gain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         partials, y = general.jacobian(self.model, probes, self._table.features)
@@ -206,7 +208,7 @@ class MonotoneConstraint(nn.Module):
         """Commits the backward passes since the last step; returns whether there were any."""
         recorded = self._excused or self._ledger._version != self._clean_version
         if self.constraints:
-            state = self._buffers
+            state: dict[str, Any] = self._buffers
             written = (
                 self._ledger,
                 state["mu"],
@@ -267,6 +269,7 @@ class MonotoneConstraint(nn.Module):
                 self.mu.numel(), self.out_features, self.in_features
             )
             self._ledger = ledger.to(device, dtype)
+        self._placement = self._ledger.device, dtype
         self._mark_clean()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MonotoneConstraint":
@@ -294,7 +297,8 @@ class MonotoneConstraint(nn.Module):
             if saved.shape != own.shape or (identifies and saved.tolist() != own.tolist()):
                 found, expected = (t.tolist() if identifies else [*t.shape] for t in (saved, own))
                 raise ValueError(
-                    f"the saved state is for other constraints: its {name} is {found}, not {expected}"
+                    f"the saved state is for other constraints: its {name} is {found}, "
+                    f"not {expected}"
                 )
 
     def _load_from_state_dict(

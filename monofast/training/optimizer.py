@@ -85,7 +85,14 @@ class PrimalDual(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self.optimizer.zero_grad(set_to_none)
+        inner = self.optimizer
+        if set_to_none and getattr(inner.zero_grad, "__func__", None) is Optimizer.zero_grad:
+            # The same, without the profiler range that costs as much as a small constraint.
+            for group in inner.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        else:
+            inner.zero_grad(set_to_none)
         for constraint in self.constraints:
             constraint.discard()
 

@@ -141,7 +141,7 @@ def test_a_forgotten_or_discarded_term_draws_a_warning():
 
 def test_bad_arguments():
     model, optimizer = training()
-    with pytest.raises(TypeError, match="optimizer must be a torch.optim.Optimizer"):
+    with pytest.raises(TypeError, match=r"optimizer must be a torch.optim.Optimizer"):
         mf.PrimalDual(model.parameters(), *optimizer.constraints)
     with pytest.raises(TypeError, match="constraints must be MonotoneConstraints, got Linear"):
         mf.PrimalDual(optimizer.optimizer, nn.Linear(1, 1))

@@ -1,0 +1,111 @@
+"""A constraint's term: its probes, their hinges and the sum, by separate ops or as one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from monofast.ops import backend
+from monofast.ops.chain import Chain
+from monofast.ops.hinge import hinges
+from monofast.ops.lagrangian import Lagrangian, draw_probes, note_written
+from monofast.ops.table import Table
+
+
+class Term(NamedTuple):
+    """A constraint's state and settings; csrc/binding/term.h reads all but the last in order."""
+
+    mu: Tensor
+    t: Tensor
+    box: Tensor
+    pinned: Tensor
+    scale: Tensor
+    counter: Tensor
+    ledger: Tensor
+    features: Tensor
+    slots: Tensor
+    columns: Tensor
+    signs: Tensor
+    sources: Sequence[int]
+    n_probes: int
+    alpha: float
+    table: Table
+
+
+Hinges = Callable[[Tensor, Tensor], Sequence[Tensor]]
+"""From the probes and the gains to the mean hinges, the active shares and the model's output."""
+
+
+def staged_term(
+    term: Term, evaluate: Hinges, x: Tensor, probes: Tensor | None, box_decay: float
+) -> Tensor:
+    """The term of any model on the rows `x`, with `probes` in place of the drawn ones."""
+    drawn, extent, gain = draw_probes(
+        x,
+        term.box,
+        term.pinned,
+        term.counter,
+        term.features,
+        term.columns,
+        term.signs,
+        term.sources,
+        term.n_probes if probes is None else 0,
+    )
+    hinge, share, y = evaluate(drawn if probes is None else probes, gain)
+    record = (share, y, extent, term.mu, term.scale, box_decay, term.ledger)
+    return Lagrangian.call(hinge, term.t, term.alpha, record)
+
+
+def chain_term(
+    term: Term,
+    chain: Chain,
+    widths: tuple[int, ...],
+    x: Tensor,
+    probes: Tensor | None,
+    box_decay: float,
+    whole: bool = True,
+) -> Tensor:
+    """The term of a plain MLP. Eager calls get it `whole`, which halves the cost of a small one."""
+    if whole and probes is None and not is_compiling():
+        n_features = term.table.n_features
+        engine = backend.pick("term_forward", x, chain.parameters, widths, n_features)
+        if engine is not None:
+            options = (engine, term, chain.slopes, widths, box_decay)
+            return WholeTerm.call(options, x, *chain.parameters)
+
+    def evaluate(rows: Tensor, gain: Tensor) -> Sequence[Tensor]:
+        return hinges(chain, widths, rows, term.table, gain, term.t, True)
+
+    return staged_term(term, evaluate, x, probes, box_decay)
+
+
+class WholeTerm(backend.Function):
+    """`staged_term` on the kernels, as one node of the graph and one native call each way."""
+
+    @staticmethod
+    def forward(ctx: Any, options: tuple[Any, ...], x: Tensor, *parameters: Any) -> Tensor:
+        ctx.options = engine, term, slopes, _, _ = options
+        value = term.mu.new_empty(())
+        tape = engine.module.term_forward(engine.launch(x), parameters, slopes, x, term, value)
+        ctx.save_for_backward(tape, x, *parameters)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tape, x, *parameters = ctx.saved_tensors
+        engine, term, slopes, widths, box_decay = ctx.options
+        wanted = ctx.needs_input_grad[2:]
+        if backend.backward_needs_reference(upstream):
+
+            def staged(*parameters: Tensor) -> Tensor:  # which draws the same probes again
+                chain = Chain(parameters, slopes)
+                return chain_term(term, chain, widths, x, None, box_decay, whole=False)
+
+            return None, None, *backend.reference_gradients(staged, parameters, wanted, upstream)
+        grads = backend.empty_gradients(parameters, wanted)
+        engine.module.term_backward(
+            engine.launch(x), parameters, slopes, tape, term, box_decay, upstream, grads
+        )
+        note_written(term.ledger)
+        return None, None, *grads
