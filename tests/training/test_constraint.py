@@ -58,6 +58,29 @@ def test_the_term_is_the_lagrangian_of_slopes_per_box_width(device, dtype, gener
     )
 
 
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("sources", [("rows", "moved", "box"), ("box",)], ids=len)
+def test_one_fused_call_trains_as_autograd_does(device, sources, create_graph):
+    model, x, _, _ = oracle.Case([5, 70, 9, 2], 33).build(torch.float64, device)
+    model[0].bias.requires_grad_(False)
+    hooked = copy.deepcopy(model)
+    hooked.register_forward_hook(lambda *_: None)
+    results = []
+    for network in (model, hooked):
+        constraint = mf.MonotoneConstraint(
+            network, [1, 0, -1, 0, 0], sources=sources, n_probes=21, out_features=2
+        )
+        for _ in range(3):
+            term = constraint(x)
+            trained = [p for p in network.parameters() if p.requires_grad]
+            grads = torch.autograd.grad(3 * term, trained, create_graph=create_graph)
+            constraint.step()
+        assert term > 0
+        results.append([term, *grads, constraint.mu, constraint.t, constraint.box])
+    for fused, general in zip(*results, strict=True):
+        oracle.assert_matches(fused, general, torch.float64)
+
+
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 def test_probes_cover_the_rows_the_moved_rows_and_the_box(device, dtype):
     spy = Spy(19).to(device, dtype)
