@@ -137,6 +137,9 @@ struct ScaleFree {
   static constexpr double kMuSeed = 0.01, kMuHigh = 3, kMuMost = 1e6;  // in units
   static constexpr double kTRate = 0.005, kTMostError = 3, kTLeast = 0.01, kTMost = 1e3;
 
+  // mu starts at one unit: climbing there from 0 would leave a short run unconstrained.
+  MONOFAST_HOST_DEVICE static double first_mu(double mu, double unit) { return larger(mu, unit); }
+
   // mu, offset by a seed so that it can leave 0, is multiplied up quickly and down slowly.
   MONOFAST_HOST_DEVICE static double next_mu(double mu, double t, double hinge, double share,
                                              double alpha, double unit) {
@@ -177,9 +180,13 @@ MONOFAST_HOST_DEVICE void commit(const DualStep& job, const Team& team) {
     const double mu = mu_cell, t = t_cell, hinge = mean(at.hinge() + i),
                  share = mean(at.share() + i);
     const double unit = larger<double>(spread[job.outputs[i % job.count]], ScaleFree::kLeastUnit);
-    mu_cell =
-        static_cast<T>(job.dual_lr > 0 ? larger(mu + job.dual_lr * (hinge - job.alpha * t), 0.0)
-                                       : ScaleFree::next_mu(mu, t, hinge, share, job.alpha, unit));
+    if (job.dual_lr > 0) {
+      mu_cell = static_cast<T>(larger(mu + job.dual_lr * (hinge - job.alpha * t), 0.0));
+    } else if (step == 0) {
+      mu_cell = static_cast<T>(ScaleFree::first_mu(mu, unit));
+    } else {
+      mu_cell = static_cast<T>(ScaleFree::next_mu(mu, t, hinge, share, job.alpha, unit));
+    }
     if (job.t_given == 0) {
       t_cell = static_cast<T>(ScaleFree::next_t(step == 0 ? 0 : t, share, job.alpha, unit));
     } else if (job.t_lr > 0) {

@@ -62,12 +62,14 @@ def test_the_default_updates_by_hand(device):
 
     step(optimizer, x, probes=x)
     unit = model(x).std(correction=0).item()
-    mu, t = 0.01 * unit * 4 * 0.03, 0.01 * unit
-    assert (constraint.mu.item(), constraint.t.item()) == pytest.approx((mu, t))
+    assert (constraint.mu.item(), constraint.t.item()) == pytest.approx((unit, 0.01 * unit))
+
+    step(optimizer, x, probes=x)  # far from satisfied, so mu takes its largest step
+    assert constraint.mu.item() == pytest.approx(unit + 1.01 * unit * 4 * 0.03)
 
     constraint.mu.fill_(1), constraint.t.fill_(1)
     step(optimizer, x, probes=x[1:])  # outputs 2, 4 and 6, about the last mean of 3.75
-    unit = (unit + ((1.75**2 + 0.25**2 + 2.25**2) / 3) ** 0.5) / 2
+    unit = (2 * unit + ((1.75**2 + 0.25**2 + 2.25**2) / 3) ** 0.5) / 3
     assert constraint.mu.item() == pytest.approx(1 - (1 + 0.01 * unit) * 0.009)
     assert constraint.t.item() == pytest.approx(1.005)
 
