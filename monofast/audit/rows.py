@@ -1,13 +1,14 @@
 """The audited rows, read a chunk at a time, and the box that holds them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from monofast.spec import feature_index, read_feature_names
+from monofast.bounds import Bounds, read_bounds
+from monofast.spec import read_feature_names
 
 
 def to_float64(values: Any) -> Tensor:
@@ -100,28 +101,7 @@ def uniform(generator: torch.Generator, *shape: int) -> Tensor:
     return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
 
 
-def read_box(rows: Rows, bounds: Any, chunk_size: int) -> Box:
+def read_box(rows: Rows, bounds: Bounds | None, chunk_size: int) -> Box:
     """The range of `rows`, overridden by `bounds` where that speaks."""
-    low, high = rows.extent(chunk_size)
-    if bounds is None:
-        return Box(low, high)
-    ranges: list[tuple[Any, Any]] = [(slice(None), bounds)]
-    if isinstance(bounds, Mapping):
-        ranges = [
-            (feature_index(key, rows.features, rows.names, "bounds"), pair)
-            for key, pair in bounds.items()
-        ]
-    for features, pair in ranges:
-        try:
-            low[features], high[features] = (to_float64(end) for end in pair)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ValueError(
-                f"bounds must be (low, high), each a number or {rows.features} numbers, or a dict "
-                f"from feature to (low, high); got {pair!r}"
-            ) from error
-    for feature in (~((high - low).isfinite() & (low <= high))).nonzero().flatten().tolist():
-        raise ValueError(
-            f"bounds must be finite, with low <= high; feature {rows.name(feature)!r} has "
-            f"({low[feature].item()}, {high[feature].item()})"
-        )
-    return Box(low, high)
+    given = read_bounds(bounds, rows.features, rows.names)
+    return Box(*given.where(given.isfinite(), torch.stack(rows.extent(chunk_size))))

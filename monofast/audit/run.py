@@ -12,6 +12,7 @@ from monofast.audit.report import CONFIDENCE, AuditReport, Counterexample, Curve
 from monofast.audit.response import Response, float64_response, response_of
 from monofast.audit.rows import Box, Rows, read_box
 from monofast.audit.search import Pairs, Search
+from monofast.bounds import Bounds
 from monofast.deployed import as_deployed
 from monofast.spec import Constraint, Monotone, parse_monotone
 
@@ -25,7 +26,7 @@ def audit(
     x: Any,
     *,
     feature_names: Sequence[Any] | None = None,
-    bounds: Any = None,
+    bounds: Bounds | None = None,
     samples: int = 16384,
     step: float | None = None,
     batch_size: int | None = None,

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from monofast.audit import audit
+from monofast import SwitchMLP, audit
 from tests.audit.checks import Function, assert_genuine, mlp, rows
 
 
@@ -83,3 +83,23 @@ def test_a_module_that_fixes_its_own_types_is_audited_as_it_is():
     network = mlp(3, 8, 1)
     model = nn.Sequential(Function(lambda x: x.float()), network)
     assert_genuine(model, audit(model, [-1, -1, -1], rows(), samples=1024))
+
+
+@pytest.mark.parametrize("kind", ["module", "callable", "widened"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize("switch", ["input", "output"])
+def test_a_switch_network_raises_no_alarm(switch, activation, dtype, kind):
+    network = SwitchMLP([1, -1, 0], (24, 24, 24), activation=activation, switch=switch)
+    for parameter in network.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    model, x = deployments(network.to(dtype), dtype)[kind]
+    report = audit(model, [1, -1, 0], x, samples=2048)
+    assert report.ok, report
+
+
+def test_a_switch_network_with_the_wrong_sign_does():
+    network = SwitchMLP([1, -1, 0], (24, 24))
+    report = audit(network, [1, 1, 0], rows(), samples=1024)
+    assert_genuine(network, report)
+    assert [example.feature for example in report.counterexamples] == [1]

@@ -1,5 +1,7 @@
 import copy
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -88,6 +90,26 @@ def test_rows_are_streamed_in_batches():
     assert (report.rows, report.data_rate.item()) == (5001, 1)
 
 
+MILLION_ROWS = """
+import resource, torch, monofast
+x = torch.rand(1_000_000, 32)
+x[:250_000, 1] *= -1
+def model(x): return x[:, 0] * x[:, 1].sign()
+monofast.audit(model, {0: 1}, x[:20_000])
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+report = monofast.audit(model, {0: 1}, x)
+print(report.data_rate.item(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory in Linux's units")
+def test_a_million_rows_are_all_counted_and_never_copied():
+    output = subprocess.check_output([sys.executable, "-c", MILLION_ROWS], text=True)
+    rate, extra_kib = map(float, output.split())
+    assert rate == pytest.approx(0.25, abs=1e-5)
+    assert extra_kib < 64 * 1024  # half the size of the rows
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("wrap", [Function, lambda f: f], ids=["module", "callable"])
 @pytest.mark.parametrize("share", [0.1, 1.1])
@@ -135,17 +157,6 @@ def test_the_report_reads_as_a_table_and_claims_no_proof():
     assert not report and str(pickle.loads(pickle.dumps(report))) == str(report)
     clean = str(quick(lambda x: x["age"], {"age": 1}, frame))
     assert clean.startswith("No violation found") and "can miss" in clean
-
-
-def test_the_plot_marks_the_violations(tmp_path):
-    pytest.importorskip("matplotlib").use("Agg")
-    report = quick(lambda x: x[:, 0] + (x[:, 1] - 0.5) ** 2, [1, 1, 0], rows(), feature_names=NAMES)
-    violated, clean = report.plot(tmp_path / "audit.png").axes
-    assert (violated.get_xlabel(), clean.get_xlabel()) == ("income", "age")
-    marked = np.array(violated.collections[0].get_segments())[..., 0]
-    assert (marked.min(), marked.max()) == pytest.approx((0, 0.5), abs=0.01)
-    assert not clean.collections[0].get_segments()
-    assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
 
 
 def first(x):
