@@ -23,6 +23,10 @@ class Benchmark:
     def classification(self) -> bool:
         return self.metric == "accuracy"
 
+    @property
+    def signs(self) -> list[int]:
+        return [self.monotone.get(feature, 0) for feature in range(self.features)]
+
 
 _LOAN_SIGNS = {0: -1, 1: +1, 2: -1, 3: -1, 4: +1}
 BENCHMARKS = {

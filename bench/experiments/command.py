@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
+
+Runs = Sequence[dict[str, Any]]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -34,17 +37,30 @@ def start(out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
 
 
-def save(path: Path, runs: Sequence[dict[str, Any]]) -> None:
+def save(path: Path, runs: Runs) -> None:
     path.write_text(json.dumps(runs, indent=1), encoding="utf-8")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    figure.savefig(path, dpi=90)
+
+
+def grouped(runs: Runs, *keys: str) -> dict[tuple[Any, ...], Runs]:
+    """The runs that share each combination of values of `keys`, in order of appearance."""
+    groups: dict[tuple[Any, ...], Any] = {}
+    for run in runs:
+        groups.setdefault(tuple(run[key] for key in keys), []).append(run)
+    return groups
 
 
 def spread(values: Sequence[float], form: str) -> str:
     """The mean and, of several values, the standard deviation."""
-    text = format(torch.tensor(values, dtype=torch.float64).mean().item(), form)
-    return text if len(values) < 2 else f"{text} ± {torch.tensor(values).std().item():{form}}"
+    numbers = torch.tensor(values, dtype=torch.float64)  # `statistics.stdev` fails on a NaN
+    text = format(numbers.mean().item(), form)
+    return text if len(values) < 2 else f"{text} ± {numbers.std().item():{form}}"
 
 
-def mean(runs: Sequence[dict[str, Any]], key: str) -> float:
+def mean(runs: Runs, key: str) -> float:
     return statistics.fmean(run[key] for run in runs)
 
 

@@ -1,9 +1,10 @@
 """Trains ten monotone frequency controllers through a rollout of the IEEE 39-bus system."""
 
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
@@ -31,7 +32,14 @@ TRAINED = {
 HELD_OUT_SEED = 2**31
 
 
-def train(grid: PowerGrid, method: str, seed: int, iterations: int, batch_size: int) -> Controllers:
+class Settings(NamedTuple):
+    action_weight: float
+    iterations: int
+    batch_size: int
+
+
+def train(grid: PowerGrid, method: str, seed: int, settings: Settings) -> Controllers:
+    action_weight, iterations, batch_size = settings
     torch.manual_seed(seed)
     disturbances = torch.Generator().manual_seed(seed)  # the same for every method
     build, learning_rate = TRAINED[method]
@@ -51,7 +59,7 @@ def train(grid: PowerGrid, method: str, seed: int, iterations: int, batch_size: 
         optimizer.zero_grad()
         disturbance = grid.random_disturbance(batch_size, disturbances)
         trajectory = grid.simulate(controllers.tabulated(), disturbance)
-        cost = trajectory.cost()
+        cost = trajectory.cost(action_weight)
         visited = trajectory.omega.detach()[::50].flatten(0, 1) / OMEGA_SCALE
         terms = (constraint(visited[:, [bus]]) for bus, constraint in enumerate(constraints))
         sum(terms, cost).backward()
@@ -63,7 +71,9 @@ def train(grid: PowerGrid, method: str, seed: int, iterations: int, batch_size: 
 
 
 @torch.no_grad()
-def evaluate(grid: PowerGrid, controllers: Controllers, scenarios: int) -> dict[str, Any]:
+def evaluate(
+    grid: PowerGrid, controllers: Controllers, action_weight: float, scenarios: int
+) -> dict[str, Any]:
     """Scores the controllers themselves, not their tables."""
     disturbance = grid.random_disturbance(scenarios, torch.Generator().manual_seed(HELD_OUT_SEED))
     held_out = grid.simulate(controllers, disturbance)
@@ -76,19 +86,18 @@ def evaluate(grid: PowerGrid, controllers: Controllers, scenarios: int) -> dict[
         samples=512,
     )
     return {
-        "held_out_cost": held_out.cost().item(),
-        "test_cost": test.cost().item(),
+        "held_out_cost": held_out.cost(action_weight).item(),
+        "test_cost": test.cost(action_weight).item(),
         "test_omega_squared": test.omega.square().sum().item(),
         "data_rate": report.data_rate.max().item(),
         "worst_drop": max((example.drop for example in report.counterexamples), default=0.0),
     }
 
 
-def table(runs: Sequence[dict[str, Any]]) -> str:
+def table(runs: command.Runs) -> str:
     rows = []
     reference = command.mean([r for r in runs if r["method"] == "stacked ReLU"], "held_out_cost")
-    for method in dict.fromkeys(run["method"] for run in runs):
-        own = [run for run in runs if run["method"] == method]
+    for (method,), own in command.grouped(runs, "method").items():
         held_out, *test = (
             command.spread([run[key] for run in own], ".4f")
             for key in ("held_out_cost", "test_cost", "test_omega_squared")
@@ -109,13 +118,13 @@ def draw_trajectories(grid: PowerGrid, controllers: dict[str, Controllers], path
     axes = figure.subplots(3, len(controllers), sharex=True, sharey="row")
     for column, (method, policy) in zip(axes.T, controllers.items(), strict=True):
         trajectory = grid.simulate(policy, grid.test_disturbance())
-        column[0].set_title(f"{method}: cost {trajectory.cost():.3f}", fontsize="medium")
+        column[0].set_title(method, fontsize="medium")
         column[-1].set_xlabel("time (s)")
         for panel, values in zip(column, trajectory, strict=True):
             panel.plot(grid.dt * torch.arange(len(values)), values[:, 0], linewidth=0.7)
     for panel, label in zip(axes[:, 0], ("ω (Hz)", "action (p.u.)", "angle (rad)"), strict=True):
         panel.set_ylabel(label)
-    figure.savefig(path, dpi=90)
+    command.save_figure(figure, path)
 
 
 @torch.no_grad()
@@ -130,19 +139,28 @@ def draw_controllers(grid: PowerGrid, controllers: dict[str, Controllers], path:
     figure.supxlabel("ω (Hz)", fontsize="medium")
     figure.supylabel("action (p.u.)", fontsize="medium")
     figure.legend(handles=axes[0].lines, loc="outside upper center", ncols=4, frameon=False)
-    figure.savefig(path, dpi=90)
+    command.save_figure(figure, path)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = command.parser(__doc__)
     parser.add_argument("folder", type=Path, help="holds ieee39_kron.json")
     parser.add_argument("--seeds", type=command.positive, help="default: 3")
-    parser.add_argument("--iterations", type=command.positive, help="default: 300; paper: 600")
+    parser.add_argument("--iterations", type=command.positive, help="default: 600")
     parser.add_argument("--batch-size", type=command.positive, help="default: 128; paper: 600")
+    parser.add_argument(
+        "--action-weight",
+        type=float,
+        default=4e-4,
+        help="of Σ|u| in the cost; default: the paper's 4e-4; Cui et al.'s code has 4e-3",
+    )
     options = parser.parse_args(arguments)
+    if not 0 <= (action_weight := options.action_weight) < math.inf:
+        parser.error(f"--action-weight must be finite and not negative, got {action_weight}")
     seeds = options.seeds or (1 if options.quick else 3)
-    iterations = options.iterations or (10 if options.quick else 300)
+    iterations = options.iterations or (10 if options.quick else 600)
     batch_size = options.batch_size or (8 if options.quick else 128)
+    settings = Settings(action_weight, iterations, batch_size)
     scenarios = 8 if options.quick else 600
     try:
         grid = PowerGrid.read(options.folder / "ieee39_kron.json")
@@ -151,14 +169,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     command.start(options.out)
     drawn: dict[str, Controllers] = {"linear droop": LinearDroop(grid)}
-    droop = evaluate(grid, drawn["linear droop"], scenarios)
+    droop = evaluate(grid, drawn["linear droop"], action_weight, scenarios)
     runs = [{"method": "linear droop", "seconds": 0, **droop}]
     for seed in range(seeds):
         for method in TRAINED:
             started = time.process_time()
-            controllers = train(grid, method, seed, iterations, batch_size)
+            controllers = train(grid, method, seed, settings)
             run = {"method": method, "seed": seed, "seconds": time.process_time() - started}
-            runs.append(run | evaluate(grid, controllers, scenarios))
+            runs.append(run | evaluate(grid, controllers, action_weight, scenarios))
             drawn.setdefault(method, controllers)
             command.save(options.out / "frequency.json", runs)
     print(table(runs))

@@ -12,7 +12,6 @@ from torch import Tensor
 Policy = Callable[[Tensor], Tensor]
 """Frequency deviations `[scenarios, buses]` to bounded actions of the same shape."""
 
-ACTION_WEIGHT = 0.004
 TRAINING_STEPS = 200
 
 
@@ -23,9 +22,9 @@ class Trajectory(NamedTuple):
     action: Tensor
     theta: Tensor
 
-    def cost(self) -> Tensor:
+    def cost(self, action_weight: float) -> Tensor:
         """The largest deviation plus the weighted effort, summed over buses, per scenario."""
-        return (self.omega.abs().amax(0) + ACTION_WEIGHT * self.action.abs().sum(0)).sum(-1).mean()
+        return (self.omega.abs().amax(0) + action_weight * self.action.abs().sum(0)).sum(-1).mean()
 
 
 class PowerGrid(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+import monofast as mf
 from bench.datasets import BENCHMARKS, available
 from bench.experiments import command
 from bench.experiments.methods import METHODS
-from bench.experiments.training import Task
-from monofast.audit import audit
+from bench.experiments.training import Fit, Task
 
 PUBLISHED = {
     "paper": {
@@ -31,16 +31,23 @@ PUBLISHED = {
         "loan": "65.4 ± 0.1",
     },
 }
+PACKAGES = {"lightgbm", "mononet"}
+"""The methods that need the package of the same name."""
 FORMATS = {"accuracy": ".1f", "MSE": ".2f", "RMSE": ".4f"}
+
+
+def choose(task: Task, method: str, steps: int) -> tuple[Fit, list[Fit]]:
+    """The fit with the lowest validation loss, and all that were tried."""
+    fits = list(METHODS[method](task, steps))
+    return min(fits, key=lambda fit: fit.validation_loss), fits
 
 
 def run(task: Task, method: str, seed: int, steps: int) -> dict[str, Any]:
     torch.manual_seed(seed)
-    fits = list(METHODS[method](task, steps))
-    chosen = min(fits, key=lambda fit: fit.validation_loss)
+    chosen, fits = choose(task, method, steps)
     with torch.no_grad():
         score = task.score(chosen.model(task.test.x).float(), task.test.y)
-    report = audit(chosen.model, task.signs, task.test.x, samples=512)
+    report = mf.audit(chosen.model, task.signs, task.test.x, samples=512)
     test_scores = [s for fit in fits for s in fit.test_scores if not math.isnan(s)]
     return {
         "method": method,
@@ -55,11 +62,10 @@ def run(task: Task, method: str, seed: int, steps: int) -> dict[str, Any]:
     }
 
 
-def table(name: str, runs: Sequence[dict[str, Any]]) -> str:
+def table(name: str, runs: command.Runs) -> str:
     metric = BENCHMARKS[name].metric
     rows = []
-    for method in dict.fromkeys(run["method"] for run in runs):
-        own = [run for run in runs if run["method"] == method]
+    for (method,), own in command.grouped(runs, "method").items():
         best = sorted((run["best_test_score"] for run in own), reverse=metric == "accuracy")
         rows.append(
             [
@@ -87,7 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     seeds = options.seeds or (1 if options.quick else 5)
     steps = options.steps or (50 if options.quick else 4000)
-    for package in {"lightgbm", "mononet"}.intersection(options.methods):
+    for package in PACKAGES.intersection(options.methods):
         if importlib.util.find_spec(package) is None:
             parser.error(f"{package} is not installed; install it, or leave it out of --methods")
     names = options.sets or available(options.folder)

@@ -41,7 +41,6 @@ class Task:
         """Reads the files once, and returns the task for each seed."""
         benchmark = BENCHMARKS[name]
         (x, y), (x_test, y_test) = load(folder, name, "train"), load(folder, name, "test")
-        signs = [benchmark.monotone.get(feature, 0) for feature in range(x.shape[1])]
 
         def for_seed(seed: int) -> Task:
             order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
@@ -51,7 +50,7 @@ class Task:
                 mean, scale = y[kept].mean().item(), y[kept].std().item()
             splits = [(x[kept], y[kept]), (x[held_out], y[held_out]), (x_test, y_test)]
             scaled = (Split(rows, (target - mean) / scale) for rows, target in splits)
-            return Task(name, signs, benchmark.metric, *scaled, scale)
+            return Task(name, benchmark.signs, benchmark.metric, *scaled, scale)
 
         return for_seed
 
