@@ -23,6 +23,21 @@ def autograd_hinge(
     return F.relu(t - signs * autograd_partials(model, x, features)).mean(0)
 
 
+def gate(delta: Tensor, activation: Tensor) -> Tensor:
+    """`delta` where a ReLU's `activation` is positive, and zero elsewhere."""
+    if torch.compiler.is_compiling() and delta.is_cpu:
+        # Inductor would keep a boolean mask, which makes its CPU code three times slower.
+        return delta * activation.sign()
+    return torch.ops.aten.threshold_backward(delta, activation, 0)
+
+
+def relu(x: Tensor) -> Tensor:
+    """`F.relu`, without the boolean mask where `gate` avoids it."""
+    if torch.compiler.is_compiling() and x.is_cpu:
+        return gate(x, x.detach().relu())
+    return F.relu(x)
+
+
 def closed_form_partials(model: nn.Sequential, x: Tensor, features: Tensor) -> Tensor:
     """The reverse sweep of a ReLU MLP on PyTorch's ops: four matrix passes with its backward."""
     *hidden, last = [layer for layer in model if isinstance(layer, nn.Linear)]
@@ -35,7 +50,7 @@ def closed_form_partials(model: nn.Sequential, x: Tensor, features: Tensor) -> T
     weights = [layer.weight for layer in hidden]
     weights[0] = weights[0].index_select(1, features)
     for weight, activation in zip(weights[::-1], activations[::-1], strict=True):
-        delta = torch.ops.aten.threshold_backward(delta, activation, 0) @ weight
+        delta = gate(delta, activation) @ weight
     return delta
 
 

@@ -63,8 +63,16 @@ def hinge_cases() -> list[Case]:
         (WIDE, 2048, 1, 1.8, True),
         ((50, 1500, 1100, 1), 2048, 1, 1.8, False),
     ]
+    more = {COMPAS: [Target("autograd", 4)], NARROW: [Target("autograd", 5)]}
     cases = [
-        Case("hinge", variant, widths, rows, fastest(goal), headline=label * charted)
+        Case(
+            "hinge",
+            variant,
+            widths,
+            rows,
+            (*fastest(goal), *more.get(widths, [])),
+            headline=label * charted,
+        )
         for widths, rows, dense, sparse, charted in shapes
         for variant, goal, label in (
             ("dense", dense, "Penalty, every row violates"),

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from bench.results import Result
 
-USUAL = ("cooper", "autograd", "published")
+USUAL = {"cooper": "Cooper", "autograd": "autograd", "published": "the published form"}
 """What people run today; a case is drawn against the first of these that it has."""
 
 
@@ -24,7 +24,7 @@ def draw(results: list[Result], path: Path) -> None:
         usual = next(name for name in USUAL if name in group[0].rivals)
         for offset, over, label, colour in (
             (-0.2, usual, "over the usual way", "#9ec5e8"),
-            (0.2, "fastest", "over the fastest baseline, eager or compiled", "#1b5e9e"),
+            (0.2, "fastest", "over the fastest baseline", "#1b5e9e"),
         ):
             places = [place + offset for place in range(len(group))]
             bars = axes.barh(places, [r.ratio(over) for r in group], 0.4, color=colour, label=label)
@@ -32,7 +32,8 @@ def draw(results: list[Result], path: Path) -> None:
         labels = [f"{result.shape}, {result.info['rows']} rows" for result in group]
         axes.set_yticks(range(len(group)), labels, fontsize=9)
         axes.set_ylim(len(group) - 0.5, -0.5)
-        axes.set_title(f"{headline} (usual way: {usual})", loc="left", fontsize=10, weight="bold")
+        title = f"{headline} (usual way: {USUAL[usual]})"
+        axes.set_title(title, loc="left", fontsize=10, weight="bold")
         axes.axvline(1, color="0.3", linewidth=0.8, linestyle=":")
         axes.spines[["top", "right"]].set_visible(False)
         axes.margins(x=0.08)

@@ -233,7 +233,9 @@ def switch(setup: Setup) -> Workload:
     # Signs with no pattern, as in a trained layer.
     weight = nn.init.normal_(layer.weight, std=case.widths[0] ** -0.5)
     bias = nn.init.normal_(layer.bias, std=0.1)
-    arguments = (x, weight, bias, getattr(F, name))
+    # Only this variant compiles to boolean masks.
+    activation = baselines.relu if case.variant == "output_relu" else getattr(F, name)
+    arguments = (x, weight, bias, activation)
     upstream, leaves = setup.randn(case.rows, case.widths[1]), [x, bias, weight]
     published = switch_baselines.PUBLISHED[formula]
     workload = with_backward(

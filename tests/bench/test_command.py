@@ -28,7 +28,7 @@ def smoke(tmp_path_factory):
 
 @pytest.fixture
 def invented(smoke, tmp_path):
-    """Writes a run of the first case, which has a target of 2.5×, with the given timings."""
+    """Writes a run of the first case, whose targets are 2.5× and 4×, with these timings."""
 
     def write(name, ours):
         run = json.loads(smoke[0].read_text())
@@ -54,10 +54,10 @@ def test_smoke_run_reports_every_kind_and_measures_its_targets(smoke):
 def test_report_judges_against_the_fastest_baseline(invented, capsys):
     assert main(["--load", invented("met.json", [2, 4, 2])]) == 0
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("1 of 1", "5.00×", "fastest 3.00× ≥ 2.5", "75%"))
+    assert all(text in printed for text in ("2 of 2", "5.00×", "fastest 3.00× ≥ 2.5", "75%"))
     assert main(["--load", invented("missed.json", [3, 6, 3])]) == 0
     printed = capsys.readouterr().out
-    assert all(text in printed for text in ("0 of 1", "**fastest 2.00× < 2.5**"))
+    assert all(text in printed for text in ("0 of 2", "**fastest 2.00× < 2.5**"))
 
 
 def test_compare_fails_only_on_a_fallen_ratio(invented, capsys):
