@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 import monofast as mf
 from bench.experiments import networks
-from bench.experiments.training import Fit, Task, train_network
+from bench.experiments.training import Fit, Split, Task, train_network
 
 HIDDEN = (32, 32, 32)
 LEARNING_RATES = (1e-3, 1e-2)
@@ -46,6 +47,32 @@ def network_method(build: Callable[[list[int]], nn.Module], constrained: bool = 
             yield train_network(task, model, constraint, learning_rate, steps)
 
     return method
+
+
+def on_ranks(method: Method) -> Method:
+    """`method` on each feature's rank among the training rows, which keeps its direction."""
+
+    def ranked_method(task: Task, steps: int) -> Iterator[Fit]:
+        started = time.process_time()
+        columns = task.train.x.T.contiguous().sort().values
+
+        def ranks(x: torch.Tensor) -> torch.Tensor:
+            below, up_to = (
+                torch.searchsorted(columns, x.T.contiguous(), side=side)
+                for side in ("left", "right")
+            )
+            return ((below + up_to) / (2 * columns.shape[1])).T.contiguous()
+
+        splits = {"train": task.train, "validation": task.validation, "test": task.test}
+        ranked = replace(task, **{name: Split(ranks(x), y) for name, (x, y) in splits.items()})
+        seconds = time.process_time() - started
+        for fit in method(ranked, steps):
+            yield fit._replace(
+                model=lambda x, network=fit.model: network(ranks(x)), seconds=seconds + fit.seconds
+            )
+            seconds = 0
+
+    return ranked_method
 
 
 class ToUnitBox(nn.Module):
@@ -109,6 +136,7 @@ def plain_mlp(signs: list[int]) -> nn.Module:
 METHODS: dict[str, Method] = {
     "constraint": network_method(plain_mlp, constrained=True),
     "SwitchMLP": network_method(lambda signs: mf.SwitchMLP(signs, HIDDEN)),
+    "constraint-ranks": on_ranks(network_method(plain_mlp, constrained=True)),
     "paper": paper_method,
     "slides": network_method(lambda signs: networks.published_switch_network(signs, HIDDEN)),
     "mononet": network_method(networks.mononet_network),
