@@ -6,6 +6,10 @@ both. So units start in equal pairs that compute `σ(x) − σ(−x)`, which for
 faint dense noise tells them apart.
 """
 
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -37,6 +41,11 @@ def paired_(weight: Tensor, activation: Activation) -> None:
     noise = torch.empty_like(main).uniform_(-1, 1) * (2 * _NOISE / n_in)
     # Correlated inputs gain half the noise's size, so this too errs evenly.
     weight.copy_((main * (1 - _NOISE / 4) + noise) * _pair_gain(activation, weight.device))
+
+
+def correlated_gain(widths: Sequence[int]) -> float:
+    """About how much layers of these widths amplify a signal that all their inputs share."""
+    return math.prod(max(1, n_in / max(n_out, 2)) ** 0.25 for n_in, n_out in pairwise(widths))
 
 
 def _pair_gain(activation: Activation, device: torch.device) -> Tensor:

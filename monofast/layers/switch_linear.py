@@ -31,9 +31,9 @@ class SwitchLinear(nn.Module):
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if size < 0:
                 raise ValueError(f"{name} must not be negative, got {size}")
-        is_on_output(switch)
         self.in_features, self.out_features = in_features, out_features
         self.activation, self.switch = read_activation(activation), switch
+        is_on_output(switch, self.activation)
         weight = torch.empty((out_features, in_features), device=device, dtype=dtype)
         self.weight = nn.Parameter(weight)
         self.register_parameter(

@@ -8,9 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monofast.layers.switch_init import correlated_gain
 from monofast.layers.switch_linear import SwitchLinear
+from monofast.layers.switch_tower import SignedLinear, Tower
 from monofast.ops.backend import constant
 from monofast.ops.chain import check_floating
+from monofast.ops.switch import is_on_output
+from monofast.ops.switch_activation import read_activation
 from monofast.spec import Monotone, declared_sizes, parse_monotone
 
 
@@ -22,8 +26,6 @@ class SwitchMLP(nn.Module):
     widths of the hidden layers; `activation` and `switch` are those of `SwitchLinear`.
     """
 
-    signs: Tensor
-
     def __init__(
         self,
         monotone: Monotone,
@@ -32,7 +34,7 @@ class SwitchMLP(nn.Module):
         *,
         in_features: int | None = None,
         feature_names: Sequence[Any] | None = None,
-        activation: str | nn.Module = "relu",
+        activation: str | nn.Module = "elu",
         switch: str = "input",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -60,14 +62,11 @@ class SwitchMLP(nn.Module):
         for output, signs in enumerate(self._monotone):
             outputs.setdefault(signs, []).append(output)
         self.towers = nn.ModuleList(
-            Tower(signs, [*widths, len(own)], activation, switch, device, dtype)
+            _tower(signs, [*widths, len(own)], activation, switch, device, dtype)
             for signs, own in outputs.items()
         )
         joined = [*itertools.chain(*outputs.values())]
         self._order = tuple(sorted(range(self.out_features), key=joined.__getitem__))
-        # Only a record for the state dict. The forward pass never reads it, so that nothing which
-        # averages, casts or clears buffers can turn the network round.
-        self.register_buffer("signs", torch.tensor(rows, dtype=torch.int8, device=device))
 
     @property
     def monotone(self) -> tuple[tuple[int, ...], ...]:
@@ -75,9 +74,9 @@ class SwitchMLP(nn.Module):
         return self._monotone
 
     def reset_parameters(self) -> None:
-        self.signs.copy_(torch.tensor(self._monotone))
-        for tower in self.towers:
-            tower.reset_parameters()
+        for layer in self.modules():
+            if isinstance(layer, (SignedLinear, SwitchLinear)):
+                layer.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         check_floating(input, "input")
@@ -91,49 +90,43 @@ class SwitchMLP(nn.Module):
         order = constant(self._order, torch.int64, input.device)
         return torch.cat(outputs, -1).index_select(-1, order)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def get_extra_state(self) -> Tensor:
+        """The signs, as a record only: nothing that is loaded, cast or averaged can change them."""
+        return torch.tensor(self._monotone, dtype=torch.int8, device=next(self.parameters()).device)
+
+    def set_extra_state(self, state: Tensor) -> None:
         """Refuses weights that were trained for other signs, before any of them is copied."""
-        saved = state_dict.get(prefix + "signs")
+        if state.is_meta:
+            return
+        saved = state.float().round().int().tolist()  # an average of checkpoints may be inexact
         own = [list(row) for row in self._monotone]
-        if saved is not None and not saved.is_meta and saved.tolist() != own:
+        if saved != own:
             raise RuntimeError(
-                f"the state dict is that of a SwitchMLP with monotone={saved.tolist()}, "
+                f"the state dict is that of a SwitchMLP with monotone={saved}, "
                 f"but this one has monotone={own}"
             )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class Tower(nn.Module):
-    """The network of the outputs that share one row of signs."""
-
-    def __init__(
-        self,
-        signs: tuple[int, ...],
-        widths: list[int],
-        activation: str | nn.Module,
-        switch: str,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        super().__init__()
-        self._signs = signs
-        self.first = nn.Linear(len(signs), widths[0], device=device, dtype=dtype)
-        self.layers = nn.Sequential(
-            *(
-                SwitchLinear(n_in, n_out, True, activation, "input", device, dtype)
-                for n_in, n_out in itertools.pairwise(widths)
-            )
-        )
-
-    def reset_parameters(self) -> None:
-        for layer in (self.first, *self.layers):
-            layer.reset_parameters()
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.first.weight
-        signs = constant(self._signs, weight.dtype, weight.device)
-        weight = torch.where(weight * signs < 0, -weight, weight)
-        return self.layers(nn.functional.linear(x, weight, self.first.bias))
+def _tower(
+    signs: tuple[int, ...],
+    widths: list[int],
+    activation: str | nn.Module,
+    switch: str,
+    device: torch.device | str | None,
+    dtype: torch.dtype | None,
+) -> Tower:
+    """The network of the outputs that share one row of signs. `widths` ends with their number."""
+    activations = [activation] * (len(widths) - 1)
+    if is_on_output(switch, read_activation(activation)) and activations:
+        # Such a switch activates its own outputs, so the first hidden layer needs one to itself.
+        # It has no additive bias, so a plain sum comes last.
+        widths, activations = [widths[0], *widths], [*activations, "identity"]
+    first = SignedLinear(signs, widths[0], 1 / correlated_gain(widths), device, dtype)
+    switches = (
+        SwitchLinear(n_in, n_out, True, own, switch, device, dtype)
+        for (n_in, n_out), own in zip(itertools.pairwise(widths), activations, strict=True)
+    )
+    return Tower(first, *switches)
 
 
 def _size(value: Any, name: str) -> int:

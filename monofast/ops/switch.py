@@ -28,17 +28,13 @@ def switch_linear(
     `activation` is σ, by name or as the torch module. With "identity" both mean `|W|x + b`.
     """
     activation = read_activation(activation)
-    on_output = is_on_output(switch) and not activation.is_identity()
-    check_floating(x, "x")
-    check_floating(weight, "weight")
-    if bias is not None:
-        check_floating(bias, "bias")
-    dtype = autocast_dtype(x)
-    if dtype is not None:
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    widths = _check_layer(x, weight, bias)
+    on_output = is_on_output(switch, activation)
+    rows, widths = x, backend.ordinary_widths(x, (weight, bias))
+    if widths is None or autocast_dtype(x) is not None:
+        x, weight, bias = _checked(x, weight, bias)
+        rows, widths = as_rows(x), (weight.shape[1], weight.shape[0])
 
-    rows, parameters = as_rows(x), (weight, bias)
+    parameters = weight, bias
     fused = backend.pick("switch_forward", rows, parameters, widths) is not None
     if not fused and (0 in widths or not backend.pick("switch_stage", rows, parameters)):
         return switch_reference.switch(x, weight, bias, activation, on_output)
@@ -47,20 +43,32 @@ def switch_linear(
     ):
         if rows is weight:  # Dynamo refuses a Function that is given a tensor twice
             rows = rows.view_as(rows)
-        y = Switch.apply(rows, weight, bias, (activation, on_output, fused))
+        y = Switch.call(rows, weight, bias, (activation, on_output, fused))
     else:
         y, _ = _forward(rows, weight, bias, activation, on_output, fused, False)
     return y if x.ndim == 2 else y.reshape(*x.shape[:-1], widths[1])
 
 
-def is_on_output(switch: str) -> bool:
-    if switch not in ("input", "output"):
+def is_on_output(switch: str, activation: Activation) -> bool:
+    """Which formula runs. With the identity, the output's would cancel the bias."""
+    if switch == "input":
+        return False
+    if switch != "output":
         raise ValueError(f"switch must be 'input' or 'output', got {switch!r}")
-    return switch == "output"
+    return not activation.is_identity()
 
 
-def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, int]:
-    """Raises unless the layer can take `x`; returns its input and output widths."""
+def _checked(
+    x: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The arguments as autocast would pass them to `nn.Linear`; raises unless they fit."""
+    check_floating(x, "x")
+    check_floating(weight, "weight")
+    if bias is not None:
+        check_floating(bias, "bias")
+    dtype = autocast_dtype(x)
+    if dtype is not None:
+        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     if weight.ndim != 2:
         raise ValueError(f"weight must be [out, in], got {[*weight.shape]}")
     n_out, n_in = weight.shape
@@ -74,7 +82,7 @@ def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[int, i
             raise ValueError(f"bias must have shape [{n_out}], got {[*bias.shape]}")
         if bias.dtype is not dtype or bias.device != device:
             raise_mismatch(bias, "bias", x)
-    return n_in, n_out
+    return x, weight, bias
 
 
 def _saved_bytes(y: Tensor, family: int) -> int:
@@ -96,7 +104,7 @@ def switch_forward(
     save: bool,
 ) -> list[Tensor]:
     """The output and, if `save`, the slopes of a switch on the output."""
-    y = x.new_empty((x.shape[0], weight.shape[0]))
+    y = x.new_empty(x.shape[0], weight.shape[0])
     saved = x.new_empty(_saved_bytes(y, family), dtype=torch.uint8) if save else None
     backend.launch("switch_forward", x, (x, weight, bias, family, shape, on_output), y, saved)
     return [y] if saved is None else [y, saved]
@@ -116,13 +124,13 @@ def switch_backward(
 ) -> list[Tensor]:
     """The wanted ones among the gradients of `x`, `weight` and `bias`."""
     grads = [
-        x.new_empty(x.shape) if wanted[0] else None,
-        x.new_empty(weight.shape) if wanted[1] else None,
+        x.new_empty(*x.shape) if wanted[0] else None,
+        x.new_empty(*weight.shape) if wanted[1] else None,
         x.new_empty(weight.shape[0]) if wanted[2] else None,
     ]
     layer = (x, weight, bias, family, shape, on_output)
     backend.launch("switch_backward", x, layer, saved, upstream, *grads)
-    return [grad for grad in grads if grad is not None]
+    return backend.present(grads)
 
 
 def _forward(
@@ -141,7 +149,7 @@ def _forward(
     return results[0], results[1] if save else None
 
 
-class Switch(torch.autograd.Function):
+class Switch(backend.Function):
     """A switch on the input saves only `x` and the weight, and activates `x` again in backward."""
 
     @staticmethod
