@@ -3,7 +3,7 @@
 A monotone layer's Jacobian has no negative entry, so nothing cancels in it: dense weights small
 enough not to amplify correlated inputs all but erase independent ones. Only sparse weights pass
 both. So units start in equal pairs that compute `σ(x) − σ(−x)`, which for ReLU is `x`, and
-faint dense noise tells them apart.
+faint dense noise tells them apart. Biases shift an ELU's pair to where it is nearly linear too.
 """
 
 import math
@@ -13,18 +13,25 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from monofast.ops.switch_activation import Activation
+from monofast.ops.switch_activation import ELU, Activation
 
 # The sum of the sizes of a unit's noise weights, where its two main weights have size 1.
 _NOISE = 0.2
 # The input size that a pair passes unchanged. Where σ bends, larger ones shrink towards it and
 # smaller ones grow, so it is far enough from 0 to keep the signal and near enough to keep slopes.
 _FIXED_POINT = 0.25
+# A shifted pair of ELUs has a slope of 1 at 0 and far from it, and up to 1.25 between.
+_SHIFTED_GAIN = 0.92
 
 
 @torch.no_grad()
-def paired_(weight: Tensor, activation: Activation) -> None:
+def paired_(weight: Tensor, bias: Tensor | None, activation: Activation, on_output: bool) -> None:
     n_out, n_in = weight.shape
+    shift = 0.0 if bias is None else _shift(activation)
+    if bias is not None:
+        bias.fill_(-shift if on_output else 0)
+        if not on_output:  # for the next layer, which negates the second unit of each pair
+            bias[: n_out // 2 * 2 : 2], bias[1::2] = -shift, shift
     if weight.numel() == 0:
         return
     out_pairs, in_pairs = (n_out + 1) // 2, (n_in + 1) // 2
@@ -40,12 +47,21 @@ def paired_(weight: Tensor, activation: Activation) -> None:
     main *= (linked.sum(1, keepdim=True) / 2).clamp(min=1) ** -0.75
     noise = torch.empty_like(main).uniform_(-1, 1) * (2 * _NOISE / n_in)
     # Correlated inputs gain half the noise's size, so this too errs evenly.
-    weight.copy_((main * (1 - _NOISE / 4) + noise) * _pair_gain(activation, weight.device))
+    gain = _SHIFTED_GAIN / activation.shape[0] if shift else _pair_gain(activation, weight.device)
+    weight.copy_((main * (1 - _NOISE / 4) + noise) * gain)
 
 
 def correlated_gain(widths: Sequence[int]) -> float:
     """About how much layers of these widths amplify a signal that all their inputs share."""
-    return math.prod(max(1, n_in / max(n_out, 2)) ** 0.25 for n_in, n_out in pairwise(widths))
+    sums = (max(1, n_in / max(n_out, 2)) ** 0.25 for n_in, n_out in pairwise(widths))
+    return math.prod(gain * (1 + _NOISE / 4) for gain in sums)
+
+
+def _shift(activation: Activation) -> float:
+    """The `c` for which an ELU's `σ(x − c) − σ(−x − c)` is as steep at 0 as far from it."""
+    scale, leak, rate = activation.shape
+    steepness = 2 * leak * rate / scale
+    return math.log(steepness) / rate if activation.family == ELU and steepness > 1 else 0.0
 
 
 def _pair_gain(activation: Activation, device: torch.device) -> Tensor:

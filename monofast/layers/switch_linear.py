@@ -42,9 +42,8 @@ class SwitchLinear(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        paired_(self.weight, read_activation(self.activation))
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
+        activation = read_activation(self.activation)
+        paired_(self.weight, self.bias, activation, is_on_output(self.switch, activation))
 
     def forward(self, input: Tensor) -> Tensor:
         return switch_linear(input, self.weight, self.bias, self.activation, self.switch)

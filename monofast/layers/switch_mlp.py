@@ -17,6 +17,9 @@ from monofast.ops.switch import is_on_output
 from monofast.ops.switch_activation import read_activation
 from monofast.spec import Monotone, declared_sizes, parse_monotone
 
+# Smooth, which generalises better than ReLU, yet bent enough to leave the linear fit quickly.
+_ACTIVATION = nn.CELU(0.25)
+
 
 class SwitchMLP(nn.Module):
     """A network that follows the signs in `monotone` for every value of its parameters.
@@ -34,7 +37,7 @@ class SwitchMLP(nn.Module):
         *,
         in_features: int | None = None,
         feature_names: Sequence[Any] | None = None,
-        activation: str | nn.Module = "elu",
+        activation: str | nn.Module = _ACTIVATION,
         switch: str = "input",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,

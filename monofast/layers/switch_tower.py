@@ -15,7 +15,7 @@ from monofast.ops.switch_activation import read_activation
 from monofast.ops.switch_tower import fused_tower
 
 # A feature's gain starts at 1 and grows as exp(_GAIN_RATE * gain), until it nears _MOST_GAIN.
-_GAIN_RATE, _MOST_GAIN = 10.0, 1000.0
+_GAIN_RATE, _MOST_GAIN = 5.0, 1000.0
 _GAIN_OFFSET = (-math.log(_MOST_GAIN - 1),)
 # The weights of n free features are scaled by this over √n.
 _FREE_SCALE = 0.4
@@ -57,7 +57,7 @@ class SignedLinear(nn.Module):
         # Constrained features add up, by their number if correlated and by its root if not. Free
         # ones start faint, unless they are all there is.
         size = self._response * max(constrained, 1) ** -0.75
-        faint = (0.2 if constrained else 3.0) / _FREE_SCALE
+        faint = (0.7 if constrained else 3.0) / _FREE_SCALE
         centres = self.weight.new_tensor([sign * size for sign in self._signs])
         radii = self.weight.new_tensor([size if sign else faint for sign in self._signs])
         self.weight.copy_(torch.empty_like(self.weight).uniform_(-1, 1) * radii + centres)

@@ -94,7 +94,7 @@ class Tower(backend.Function):
             own = True, wanted[weight], wanted[bias]
             layer = x, kept[weight], kept[bias], family, shape, on_output
             found = switch_backward(upstream, saved, *layer, own)
-            upstream, grads[weight], grads[bias] = backend.spread(found, own)  # type: ignore[assignment]
+            upstream, (_, grads[weight], grads[bias]) = found[0], backend.spread(found, own)
             weight -= 1
         own = wanted[0], wanted[1], wanted[1 + depth]
         if any(own):
