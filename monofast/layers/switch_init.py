@@ -16,12 +16,12 @@ from torch import Tensor
 from monofast.ops.switch_activation import ELU, Activation
 
 # The sum of the sizes of a unit's noise weights, where its two main weights have size 1.
-_NOISE = 0.2
+_NOISE = 0.1
 # The input size that a pair passes unchanged. Where σ bends, larger ones shrink towards it and
 # smaller ones grow, so it is far enough from 0 to keep the signal and near enough to keep slopes.
 _FIXED_POINT = 0.25
 # A shifted pair of ELUs has a slope of 1 at 0 and far from it, and up to 1.25 between.
-_SHIFTED_GAIN = 0.92
+_SHIFTED_GAIN = 0.935
 
 
 @torch.no_grad()
@@ -47,7 +47,7 @@ def paired_(weight: Tensor, bias: Tensor | None, activation: Activation, on_outp
     main *= (linked.sum(1, keepdim=True) / 2).clamp(min=1) ** -0.75
     noise = torch.empty_like(main).uniform_(-1, 1) * (2 * _NOISE / n_in)
     # Correlated inputs gain half the noise's size, so this too errs evenly.
-    gain = _SHIFTED_GAIN / activation.shape[0] if shift else _pair_gain(activation, weight.device)
+    gain = _SHIFTED_GAIN if shift else _pair_gain(activation, weight.device)
     weight.copy_((main * (1 - _NOISE / 4) + noise) * gain)
 
 
@@ -58,10 +58,10 @@ def correlated_gain(widths: Sequence[int]) -> float:
 
 
 def _shift(activation: Activation) -> float:
-    """The `c` for which an ELU's `σ(x − c) − σ(−x − c)` is as steep at 0 as far from it."""
+    """The `c` for which a smooth ELU's `σ(x − c) − σ(−x − c)` is as steep at 0 as far from it."""
     scale, leak, rate = activation.shape
-    steepness = 2 * leak * rate / scale
-    return math.log(steepness) / rate if activation.family == ELU and steepness > 1 else 0.0
+    smooth = activation.family == ELU and scale == 1 and math.isclose(leak * rate, 1)
+    return math.log(2) / rate if smooth else 0.0
 
 
 def _pair_gain(activation: Activation, device: torch.device) -> Tensor:

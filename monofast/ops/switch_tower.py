@@ -54,7 +54,8 @@ def _forward(
     x = mlp_forward(x, parameters[::depth], (), parameters[0].shape[0])
     for layer, ((_, family, shape), on_output) in enumerate(switches, 1):
         save = on_output and kept is not None
-        results = switch_forward(x, *parameters[layer::depth], family, shape, on_output, save)
+        weight, bias = parameters[layer::depth]
+        results = switch_forward(x, weight, bias, family, shape, on_output, save)
         if kept is not None:
             kept += x, results[1] if save else None
         x = results[0]
