@@ -1,7 +1,7 @@
 // monofast._cpu
 #include <algorithm>
 
-#include "binding/switch.h"
+#include "binding/switch_tower.h"
 #include "binding/term.h"
 #include "cpu/dispatch.h"
 
@@ -12,6 +12,7 @@ PYBIND11_MODULE(_cpu, module) {
   binding::bind_constraint(module);
   binding::bind_term(module);
   binding::bind_switch(module);
+  binding::bind_switch_tower(module);
 
   module.def("ordinary_widths", binding::ordinary_widths);
   module.def("instruction_sets", instruction_sets);

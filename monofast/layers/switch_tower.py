@@ -1,22 +1,22 @@
 """The network inside a `SwitchMLP`: a layer with signed weights, and then sign switches."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from monofast import structure
 from monofast.layers.switch_linear import SwitchLinear
-from monofast.ops.backend import constant
 from monofast.ops.chain import Chain
 from monofast.ops.mlp import chain_mlp
 from monofast.ops.switch import is_on_output
 from monofast.ops.switch_activation import read_activation
+from monofast.ops.switch_reference import Columns, signed_weight
 from monofast.ops.switch_tower import fused_tower
 
 # A feature's gain starts at 1 and grows as exp(_GAIN_RATE * gain), until it nears _MOST_GAIN.
 _GAIN_RATE, _MOST_GAIN = 5.0, 1000.0
-_GAIN_OFFSET = (-math.log(_MOST_GAIN - 1),)
 # The weights of n free features are scaled by this over √n.
 _FREE_SCALE = 0.4
 
@@ -42,9 +42,11 @@ class SignedLinear(nn.Module):
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = len(signs), out_features
-        self._signs, self._response = signs, response
-        free = signs.count(0)
-        self._scales = tuple(_MOST_GAIN * (1 if s else _FREE_SCALE / free**0.5) for s in signs)
+        free_scale = _MOST_GAIN * _FREE_SCALE / max(signs.count(0), 1) ** 0.5
+        self._columns = Columns(
+            signs, _GAIN_RATE, -math.log(_MOST_GAIN - 1), _MOST_GAIN, free_scale
+        )
+        self._response = response
         weight = torch.empty((out_features, len(signs)), device=device, dtype=dtype)
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(weight.new_empty(out_features))
@@ -53,26 +55,21 @@ class SignedLinear(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        constrained = self.in_features - self._signs.count(0)
+        signs = self._columns.signs
+        constrained = self.in_features - signs.count(0)
         # Constrained features add up, by their number if correlated and by its root if not. Free
         # ones start faint, unless they are all there is.
         size = self._response * max(constrained, 1) ** -0.75
         faint = (0.7 if constrained else 3.0) / _FREE_SCALE
-        centres = self.weight.new_tensor([sign * size for sign in self._signs])
-        radii = self.weight.new_tensor([size if sign else faint for sign in self._signs])
+        centres = self.weight.new_tensor([sign * size for sign in signs])
+        radii = self.weight.new_tensor([size if sign else faint for sign in signs])
         self.weight.copy_(torch.empty_like(self.weight).uniform_(-1, 1) * radii + centres)
         self.bias.uniform_(-1, 1).mul_(self.in_features**-0.5)
         self.gain.zero_()
 
     def signed_weight(self) -> Tensor:
         """The matrix that multiplies the input."""
-        weight = self.weight
-        dtype, device = weight.dtype, weight.device
-        gains = constant(_GAIN_OFFSET, dtype, device).add(self.gain, alpha=_GAIN_RATE).sigmoid()
-        scales = constant(self._scales, dtype, device)
-        # Reflecting a weight, unlike `abs`, leaves it a gradient at zero.
-        wrong = weight.detach() * constant(self._signs, dtype, device) < 0
-        return weight * (torch.where(wrong, -scales, scales) * gains)
+        return signed_weight(self.weight, self.gain, self._columns)
 
     def forward(self, input: Tensor) -> Tensor:
         return chain_mlp(Chain([self.signed_weight(), self.bias], []), input)
@@ -90,17 +87,21 @@ class Tower(nn.Sequential):
 
     def _fused(self, input: Tensor) -> Tensor | None:
         """None where a layer must be called: it is hooked or wrapped, or it has no kernel."""
-        first, *rest = self._modules.values()
-        if type(first) is not SignedLinear or structure.alteration(first):
-            return None
         weights, biases, switches = [], [], []
-        for layer in rest:
-            if type(layer) is not SwitchLinear or structure.alteration(layer):
+        layers: list[Any] = [*self._modules.values()]
+        kind: type = SignedLinear
+        for layer in layers:
+            if type(layer) is not kind or structure.alteration(layer):
                 return None
-            activation = read_activation(layer.activation)
-            weights.append(layer.weight)
-            biases.append(layer.bias)
-            switches.append((activation, is_on_output(layer.switch, activation)))
-        if structure.has_global_hooks():
+            own = layer._parameters  # far quicker than attributes
+            if "weight" not in own or "bias" not in own:  # as in a replica of DataParallel
+                return None
+            weights.append(own["weight"])
+            biases.append(own["bias"])
+            if kind is SwitchLinear:
+                activation = read_activation(layer.activation)
+                switches.append((activation, is_on_output(layer.switch, activation)))
+            kind = SwitchLinear
+        if not layers or structure.has_global_hooks():
             return None
-        return fused_tower(input, [first.signed_weight(), *weights, first.bias, *biases], switches)
+        return fused_tower(input, layers[0].gain, weights + biases, layers[0]._columns, switches)

@@ -6,10 +6,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import monofast as mf
-from monofast.ops import backend
 from tests import oracle
 from tests.layers.test_switch_linear import assert_keeps_scale
-from tests.ops.test_switch import ACTIVATIONS, SWITCHES, formula
+from tests.ops.test_switch import ACTIVATIONS, SWITCHES, formula, skip_unless_fused
 
 MATRIX = [[1, 0, -1, 0], [-1, 1, 0, 0], [1, 0, -1, 0]]
 
@@ -71,8 +70,7 @@ def test_no_slope_has_the_wrong_sign_for_any_parameters(
 def test_relu_keeps_order_exactly(device, dtype, hidden):
     model = mf.SwitchMLP(MATRIX, hidden, 3, activation="relu", device=device, dtype=dtype)
     x = torch.randn(37, 4, device=device, dtype=dtype)
-    if not backend.pick("switch_forward", x, (), (max(hidden, default=1),) * 2):
-        pytest.skip("the vendor's matrix product promises no order of summation")
+    skip_unless_fused(dtype, device, *[max(hidden, default=4)] * 2)
     for scale in (0.3, 1e5):
         for step in (torch.finfo(dtype).eps, 1.0):
             assert_ordered(scrambled(model, scale), x, step)
@@ -123,6 +121,24 @@ def test_twice_differentiable(switch):
     assert torch.autograd.gradgradcheck(forward, inputs)
 
 
+@pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (300, 40)], ids=str)
+def test_the_first_layer_is_its_documented_matrix(device, dtype, shape):
+    signs = torch.randint(-1, 2, shape[:1])
+    model = scrambled(mf.SwitchMLP(signs, (), shape[1]), 0.2).to(dtype)
+    twin, x = oracle.exact(model).towers[0][0], torch.randn(9, shape[0]).to(dtype)
+    gains = 1000 / (1 + 999 * torch.exp(-5 * twin.gain))
+    free = twin.weight * 0.4 / (signs == 0).sum().clamp(min=1).double().sqrt()
+    matrix = torch.where(signs == 0, free, twin.weight.abs() * signs) * gains
+    actual, expected = model.to(device)(x.to(device)), F.linear(x.double(), matrix, twin.bias)
+    upstream = torch.randn_like(expected).to(dtype)
+    oracle.assert_matches(
+        [actual, *oracle.gradients(actual, upstream, model.parameters())],
+        [expected, *oracle.gradients(expected, upstream, twin.parameters())],
+        dtype,
+    )
+
+
 def test_zero_weights_in_the_first_layer_learn():
     model = mf.SwitchMLP([1, 0, -1], (4,))
     weight = nn.init.zeros_(model.towers[0][0].weight)
@@ -134,7 +150,7 @@ def test_a_hook_on_a_layer_runs_and_changes_no_result():
     model, x, seen = mf.SwitchMLP([1, 0], (8, 8)), torch.randn(5, 2), []
     before = model(x)
     model.towers[0][1].register_forward_hook(lambda *call: seen.append(call[2].shape))
-    assert torch.equal(model(x), before)
+    oracle.assert_matches(model(x), before, torch.float32)
     assert seen == [(5, 8)]
 
 

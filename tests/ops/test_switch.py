@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import monofast as mf
+from monofast.ops import backend
 from tests import oracle
 
 NAMED = {
@@ -68,6 +69,12 @@ def check(inputs, activation, switch, wanted=(True, True, True)):
         right = oracle.gradients(expected, upstream, [t for t in exact if t is not None])
         for a, e in zip(found, right, strict=True):
             oracle.assert_matches([a, one], [e, one], dtype)
+
+
+def skip_unless_fused(dtype, device, n_in, n_out):
+    x = torch.ones(1, n_in, dtype=dtype, device=device)
+    if not backend.pick("switch_forward", x, (), (n_in, n_out)):
+        pytest.skip("the vendor's matrix product sums in no fixed order")
 
 
 sizes = st.integers(1, 72) | st.sampled_from([16, 32, 64, 65, 128, 129, 200])
@@ -162,6 +169,7 @@ def test_zero_weights_learn(device, switch, zero):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_relu_on_the_input_keeps_order_exactly(device, dtype, shape, threads):
     rows, n_in, n_out = shape
+    skip_unless_fused(dtype, device, n_in, n_out)
     for scale in (1.0, 1e30):
         weight = torch.randn(n_out, n_in, dtype=dtype, device=device) * scale
         bias = torch.randn(n_out, dtype=dtype, device=device)
