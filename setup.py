@@ -16,6 +16,7 @@ import pybind11
 from ninja import ninja_syntax
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 CSRC = Path(__file__).resolve().parent / "csrc"
 CXX = shlex.split(os.environ.get("CXX", "c++"))
@@ -140,7 +141,9 @@ class BuildWithNinja(build_ext):
         (folder / "build.ninja").write_text("\n".join(build.lines) + "\n")
         jobs = ["-j", os.environ["MAX_JOBS"]] if "MAX_JOBS" in os.environ else []
         program = shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja")
-        subprocess.run([program, "-C", folder, *jobs], check=True)
+        if subprocess.run([program, "-C", folder, *jobs], check=False).returncode:
+            advice = "; MONOFAST_BUILD_CUDA=0 leaves out the CUDA kernels" if NVCC else ""
+            raise CompileError(f"the compiler's messages are above{advice}")
 
 
 setup(

@@ -4,6 +4,7 @@
 // Each provides:
 //   T, widen, narrow               the storage type and its conversions
 //   operand, store_pair            the rounding of what goes into tiles and packed weights
+//   Unrounded                      the arithmetic whose store_pair keeps all the precision of T
 //   weight_cell                    the order of a packed block of weights
 //   multiply                       one step of 32 rows of a tile times packed weights
 //   outer, outer_cell              sums over rows of the outer products of two tiles
@@ -55,6 +56,7 @@ struct Tile {
 
 struct Float32 {
   using T = float;
+  using Unrounded = Float32;
   // Shared memory, at the start of the block's, through which a warp's lanes share weights.
   static constexpr int kStagingPerWarp = 2 * kWarp * sizeof(uint4);
   static constexpr int kStepsAhead = 1;        // of weights to prefetch
@@ -76,18 +78,18 @@ struct Float32 {
   // terms in the order of the inputs.
   template <int N>
   static MONOFAST_DEVICE void multiply(Fragment (&sums)[2][2], Tile<T> in,
-                                       const uint4 (&weights)[N]) {
-    uint4* staged = reinterpret_cast<uint4*>(ptx::shared_memory() + warp_index() * kStagingPerWarp);
+                                       const uint4 (&weights)[N], Lane lane) {
+    uint4* staged = reinterpret_cast<uint4*>(ptx::shared_memory() + lane.warp() * kStagingPerWarp);
     __syncwarp();
 #pragma unroll
-    for (int n = 0; n < N; ++n) staged[n * kWarp + lane_index()] = weights[n];
+    for (int n = 0; n < N; ++n) staged[n * kWarp + lane.index()] = weights[n];
     __syncwarp();
-    const float4* columns = reinterpret_cast<const float4*>(staged) + lane_in_quad();
+    const float4* columns = reinterpret_cast<const float4*>(staged) + lane.in_quad();
 #pragma unroll
     for (int k0 = 0; k0 < kPerStep<T>; k0 += 4) {
       float a[4][4];
 #pragma unroll
-      for (int r = 0; r < 4; ++r) load4(a[r], in.at(quad_index() + 8 * r, k0));
+      for (int r = 0; r < 4; ++r) load4(a[r], in.at(lane.quad() + 8 * r, k0));
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
 #pragma unroll
@@ -109,18 +111,18 @@ struct Float32 {
     return {2 * (lane / 4) + i / 4, 4 * (lane % 4) + i % 4};
   }
 
-  // sums[m][n] += left[m]' right[n], for the 16 x 16 blocks that start at `row` of those tiles.
+  // sums[m][n] += left[m]' right[n], for the first 16 x 16 block of each of those tiles.
   template <int N>
   static MONOFAST_DEVICE void outer(Fragment (&sums)[N][N], const Tile<T> (&left)[N],
-                                    const Tile<T> (&right)[N], int row) {
+                                    const Tile<T> (&right)[N], Lane lane) {
 #pragma unroll 4
-    for (int r = row; r < row + kBlock; ++r) {
+    for (int r = 0; r < kBlock; ++r) {
       float2 a[N];
       float b[N][4];
 #pragma unroll
       for (int n = 0; n < N; ++n) {
-        a[n] = *reinterpret_cast<const float2*>(left[n].at(r, 2 * quad_index()));
-        load4(b[n], right[n].at(r, 4 * lane_in_quad()));
+        a[n] = *reinterpret_cast<const float2*>(left[n].at(r, 2 * lane.quad()));
+        load4(b[n], right[n].at(r, 4 * lane.in_quad()));
       }
 #pragma unroll
       for (int block = 0; block < N * N; ++block) {
@@ -146,7 +148,7 @@ template <class Format, class Storage>
 struct TensorCores {
   using T = Storage;
   static constexpr int kStagingPerWarp = 0;
-  static constexpr int kStepsAhead = 2;
+  static constexpr int kStepsAhead = 3;
   static constexpr int kPerWord = 4 / sizeof(T);
 
   // Each lane's vector holds the B operands of two instructions, one per 8 outputs.
@@ -159,11 +161,11 @@ struct TensorCores {
 
   template <int N>
   static MONOFAST_DEVICE void multiply(Fragment (&sums)[2][2], Tile<T> in,
-                                       const uint4 (&weights)[N]) {
+                                       const uint4 (&weights)[N], Lane lane) {
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
       uint32_t a[4];
-      ptx::load_matrices(a, in.at(16 * m + lane_index() % 16, lane_index() / 16 * kPerStep<T> / 2));
+      ptx::load_matrices(a, in.at(16 * m + lane.index() % 16, lane.index() / 16 * kPerStep<T> / 2));
 #pragma unroll
       for (int n = 0; n < N; ++n) {
         Format::mma(sums[n][m].value, a, weights[n].x, weights[n].y);
@@ -176,42 +178,49 @@ struct TensorCores {
 
   template <int N>
   static MONOFAST_DEVICE void outer(Fragment (&sums)[N][N], const Tile<T> (&left)[N],
-                                    const Tile<T> (&right)[N], int row) {
+                                    const Tile<T> (&right)[N], Lane lane) {
 #pragma unroll
     for (int r = 0; r < kBlock; r += kPerStep<T>) {
       uint32_t a[N][4], b[N][4];
 #pragma unroll
       for (int n = 0; n < N; ++n) {
-        load_transposed(a[n], left[n], row + r);
-        load_transposed(b[n], right[n], row + r);
+        load_transposed<false>(a[n], left[n], r, lane);
+        load_transposed<true>(b[n], right[n], r, lane);
       }
 #pragma unroll
       for (int block = 0; block < N * N; ++block) {
         const int m = block / N, n = block % N;
-        Format::mma(sums[m][n].value, a[m], b[n][0], b[n][2]);
-        Format::mma(sums[m][n].value + 4, a[m], b[n][1], b[n][3]);
+        Format::mma(sums[m][n].value, a[m], b[n][0], b[n][1]);
+        Format::mma(sums[m][n].value + 4, a[m], b[n][2], b[n][3]);
       }
     }
   }
 
  private:
-  // The A operand that is the transpose of 16 columns; words 0, 2 and 1, 3 are also B operands.
-  static MONOFAST_DEVICE void load_transposed(uint32_t (&words)[4], Tile<T> tile, int row) {
-    const int lane = lane_index();
+  // The transpose of 16 columns, as an A operand or as two B operands. Both are the four quarters
+  // of a block, in different orders.
+  template <bool kB>
+  static MONOFAST_DEVICE void load_transposed(uint32_t (&words)[4], Tile<T> tile, int row,
+                                              Lane lane) {
+    const auto quarter = [](int i) { return kB ? Cell{i % 2, i / 2} : Cell{i / 2, i % 2}; };
     if constexpr (sizeof(T) == 2) {
+      const Cell q = quarter(lane.index() / 8);
       ptx::load_matrices_transposed(words,
-                                    tile.at(row + lane % 8 + 8 * (lane / 16), 8 * (lane / 8 % 2)));
+                                    tile.at(row + lane.index() % 8 + 8 * q.row, 8 * q.column));
     } else {
       // A sum takes rows in any order, and this one is free of bank conflicts.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        words[i] = __float_as_uint(*tile.at(row + 2 * (lane % 4) + i / 2, lane / 4 + 8 * (i % 2)));
+        const Cell q = quarter(i);
+        words[i] =
+            __float_as_uint(*tile.at(row + 2 * lane.in_quad() + q.row, lane.quad() + 8 * q.column));
       }
     }
   }
 };
 
 struct Tf32 : TensorCores<Tf32, float> {
+  using Unrounded = Float32;
   static constexpr bool kNarrowRange = false;
 
   static MONOFAST_DEVICE float widen(T value) { return value; }
@@ -227,6 +236,8 @@ struct Tf32 : TensorCores<Tf32, float> {
 
 template <class Format>
 struct HalfPrecision : TensorCores<Format, uint16_t> {
+  using Unrounded = Format;
+
   static MONOFAST_DEVICE uint16_t narrow(float value) { return Format::pack(value, 0) & 0xffff; }
   static MONOFAST_DEVICE uint16_t operand(uint16_t value) { return value; }
   static MONOFAST_DEVICE void store_pair(uint16_t* to, float a, float b) {

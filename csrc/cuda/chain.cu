@@ -96,9 +96,7 @@ Matrix ChainBuilder::view(int link, const void* data) const {
 }
 
 int ChainBuilder::row_bytes(int level) const {
-  const int width = chain_.levels[level].width;
-  return network_.dtype == DType::kFloat32 ? 4 * tile_stride<float>(width)
-                                           : 2 * tile_stride<uint16_t>(width);
+  return tile_row_bytes(network_.dtype, chain_.levels[level].width);
 }
 
 }  // namespace monofast::cuda

@@ -9,6 +9,12 @@ namespace {
 constexpr int kWidestJacobian = 256;
 constexpr int kWidestMlp = 128;
 constexpr int kWidestEnd = 4096;  // inputs or outputs; shared memory binds first
+constexpr int kMostSwitchBlocks = blocks_in(256) * blocks_in(256);
+
+// TF32 needs less than float32.
+bool has_plan(int device, DType dtype, const SharedNeeds& needs) {
+  return find_plan(device, dtype, false, needs, 1).has_value();
+}
 
 }  // namespace
 
@@ -26,12 +32,19 @@ bool fits(int device, DType dtype, const std::vector<int64_t>& widths, int n_fea
     jacobian.network.layers.push_back(
         {static_cast<int>(widths[l]), static_cast<int>(widths[l + 1])});
   }
-  // TF32 needs less than float32, and the MLP's forward kernel less than its backward.
-  const auto fit = [&](const SharedNeeds& needs) {
-    return find_plan(device, dtype, false, needs, 1).has_value();
-  };
-  if (n_features == 0) return fit(mlp_backward_needs(jacobian.network));
-  return fit(jacobian_forward_needs(jacobian)) && fit(jacobian_backward_needs(jacobian));
+  // The MLP's forward kernel needs less than its backward.
+  if (n_features == 0) return has_plan(device, dtype, mlp_backward_needs(jacobian.network));
+  return has_plan(device, dtype, jacobian_forward_needs(jacobian)) &&
+         has_plan(device, dtype, jacobian_backward_needs(jacobian));
+}
+
+bool fits_switch(int device, DType dtype, int64_t in, int64_t out) {
+  if (dtype == DType::kFloat64 || std::max(in, out) > kWidestEnd) return false;
+  const int wide = static_cast<int>(std::max(in, out)),
+            narrow = static_cast<int>(std::min(in, out));
+  // Either formula must fit, so the wider side is the one that is held twice.
+  return blocks_in(wide) * blocks_in(narrow) <= kMostSwitchBlocks &&
+         has_plan(device, dtype, switch_needs(dtype, wide, narrow, false));
 }
 
 }  // namespace monofast::cuda

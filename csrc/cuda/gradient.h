@@ -29,6 +29,22 @@ struct Gradients {
 // Adds up the owners' sums and writes the results.
 void finish_gradients(const Context& context, DType dtype, const Gradients& gradients);
 
+// One matrix among the sums.
+struct Result {
+  int first_block;  // -1 if it is not wanted
+  int row_blocks, column_blocks;
+
+  MONOFAST_DEVICE Result(int first_block, int rows, int columns)
+      : first_block(first_block), row_blocks(blocks_in(rows)), column_blocks(blocks_in(columns)) {}
+  MONOFAST_DEVICE bool holds(int m, int n) const { return m < row_blocks && n < column_blocks; }
+  MONOFAST_DEVICE int block(int m, int n) const { return m * column_blocks + n; }
+};
+
+template <class T>
+struct Factors {
+  Tile<T> left, right;
+};
+
 // One block of threads' access to its sums.
 template <class A>
 class GradientAccumulator {
@@ -37,17 +53,33 @@ class GradientAccumulator {
  public:
   MONOFAST_DEVICE explicit GradientAccumulator(const GradientSums& all) : all_(all) {}
 
-  // Adds scale * left' right to the result that starts at `first_block`, unless that is -1.
-  MONOFAST_DEVICE void add(int first_block, Tile<T> left, int left_width, Tile<T> right,
-                           int right_width, int rows, float scale = 1) const {
-    if (first_block < 0) return;
-    const int m = blocks_in(left_width), n = blocks_in(right_width);
-    // Squares of four blocks halve the reads, unless they would leave most warps idle.
-    if (m > 1 && n > 1 && m * n >= 2 * warp_count()) {
-      add_squares<2>(first_block, left, m, right, n, rows, scale);
-    } else {
-      add_squares<1>(first_block, left, m, right, n, rows, scale);
-    }
+  // Adds scale * left' right to `result`.
+  MONOFAST_DEVICE void add(Result result, Factors<T> factors, int rows, float scale = 1) const {
+    add_squares(result, scale, [&](auto& sums, int m0, int n0) {
+      multiply_square(sums, result, factors, m0, n0, rows);
+    });
+  }
+
+  // Adds the product of `negative` to the cells that `signs` marks (see Packing), and that of
+  // `others` to the rest.
+  MONOFAST_DEVICE void add_by_sign(Result result, Factors<T> others, Factors<T> negative,
+                                   const uint8_t* signs, int rows) const {
+    add_squares(result, 1, [&](auto& sums, int m0, int n0) {
+      constexpr int N = sizeof sums / sizeof sums[0];
+      Fragment negative_sums[N][N] = {};
+      multiply_square(sums, result, others, m0, n0, rows);
+      multiply_square(negative_sums, result, negative, m0, n0, rows);
+#pragma unroll
+      for (int block = 0; block < N * N; ++block) {
+        const int m = block / N, n = block % N;
+        if (!result.holds(m0 + m, n0 + n)) continue;
+        const uint32_t bits = __ldg(signs + result.block(m0 + m, n0 + n) * kWarp + lane_index());
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          if (bits & 1u << i) sums[m][n].value[i] = negative_sums[m][n].value[i];
+        }
+      }
+    });
   }
 
   // Call after each tile, which must have added to every result once, and after the last.
@@ -57,33 +89,61 @@ class GradientAccumulator {
   }
 
  private:
-  // A sum belongs to the same thread in every tile, so it needs no barrier.
   template <int N>
-  MONOFAST_DEVICE void add_squares(int first_block, Tile<T> left, int left_blocks, Tile<T> right,
-                                   int right_blocks, int rows, float scale) const {
-    float4* const own = all_.sums + lane_index() +
-                        (int64_t{blockIdx.x} * all_.blocks + first_block) * kVectorsPerBlock<float>;
-    const unsigned per_row = (right_blocks + N - 1) / N;
-    const unsigned tasks = (left_blocks + N - 1) / N * per_row;
+  static MONOFAST_DEVICE void multiply_square(Fragment (&sums)[N][N], Result result,
+                                              Factors<T> factors, int m0, int n0, int rows) {
+    const Lane lane;
+    const auto [left, right] = factors;
+    Tile<T> lefts[N], rights[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {  // past the edge, the last block is computed again and dropped
+      lefts[i] = {left.at(0, min(m0 + i, result.row_blocks - 1) * kBlock), left.stride};
+      rights[i] = {right.at(0, min(n0 + i, result.column_blocks - 1) * kBlock), right.stride};
+    }
+#pragma unroll 1
+    for (int row = 0; row < rows; row += kBlock) {
+      A::outer(sums, lefts, rights, lane);
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        lefts[i].data += kBlock * left.stride;
+        rights[i].data += kBlock * right.stride;
+      }
+    }
+  }
+
+  // compute(sums, m0, n0) fills the square of blocks that starts there.
+  template <class Compute>
+  MONOFAST_DEVICE void add_squares(Result result, float scale, Compute compute) const {
+    if (result.first_block < 0) return;
+    const int m = result.row_blocks, n = result.column_blocks;
+    // Squares of four blocks halve the reads, unless they would leave most warps idle.
+    if (m > 1 && n > 1 && m * n >= 2 * warp_count()) {
+      add_squares_of<2>(result, scale, compute);
+    } else {
+      add_squares_of<1>(result, scale, compute);
+    }
+  }
+
+  // A sum belongs to the same thread in every tile, so it needs no barrier.
+  template <int N, class Compute>
+  MONOFAST_DEVICE void add_squares_of(Result result, float scale, Compute compute) const {
+    float4* const own =
+        all_.sums + lane_index() +
+        (int64_t{blockIdx.x} * all_.blocks + result.first_block) * kVectorsPerBlock<float>;
+    const unsigned per_row = (result.column_blocks + N - 1) / N;
+    const unsigned tasks = (result.row_blocks + N - 1) / N * per_row;
     for (unsigned task = uniform_warp_index(); task < tasks; task += warp_count()) {
       const int m0 = task / per_row * N, n0 = task % per_row * N;
-      Tile<T> lefts[N], rights[N];
-#pragma unroll
-      for (int i = 0; i < N; ++i) {  // past the edge, the last block is computed again and dropped
-        lefts[i] = {left.at(0, min(m0 + i, left_blocks - 1) * kBlock), left.stride};
-        rights[i] = {right.at(0, min(n0 + i, right_blocks - 1) * kBlock), right.stride};
-      }
       Fragment sums[N][N] = {};
-#pragma unroll 1
-      for (int row = 0; row < rows; row += kBlock) A::outer(sums, lefts, rights, row);
+      compute(sums, m0, n0);
 
       // All loads come before the first store, so that their latencies overlap.
       const auto for_each_vector = [&](auto visit) {
 #pragma unroll
         for (int i = 0; i < 2 * N * N; ++i) {
           const int m = i / (2 * N), n = i / 2 % N, half = i % 2;
-          if (m0 + m >= left_blocks || n0 + n >= right_blocks) continue;
-          visit(own + (((m0 + m) * right_blocks + n0 + n) * 2 + half) * kWarp,
+          if (!result.holds(m0 + m, n0 + n)) continue;
+          visit(own + (result.block(m0 + m, n0 + n) * 2 + half) * kWarp,
                 sums[m][n].value + 4 * half);
         }
       };

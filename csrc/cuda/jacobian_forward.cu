@@ -31,9 +31,7 @@ struct Forward {
   HingeSums sums;
 };
 
-struct TileRows {
-  int64_t first;
-  int count;
+struct TileRows : RowSpan {
   int group;
   // A row is broken if its entry equals `stamp`, which changes with the tile to save clearing them.
   int* stamps;
@@ -54,7 +52,7 @@ MONOFAST_DEVICE float2* parts_of(const Forward& job, int group, int constraint) 
 MONOFAST_DEVICE void finish_outputs(const Forward& job, const TileRows& rows, const Strip& strip) {
   Strip::for_each([&](int r, int c) { rows.check(strip.row(r), strip.at(r, c)); });
   const int outputs = job.network.levels[job.network.depth].width;
-  if (job.y) strip.write<Float32>(job.y + rows.first * outputs, rows.count, outputs);
+  if (job.y) strip.write<Float32>(rows.of<float>(job.y, outputs));
 }
 
 template <class A>
@@ -93,7 +91,7 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int so
     }
     sum = warp_sum<4>(sum);
     active_rows = warp_sum<4>(active_rows);
-    if (quad_index() == 0 && active_rows > 0) {
+    if (strip.lane.quad() == 0 && active_rows > 0) {
       // Barriers order all additions to a part; atomics only spare the wait for its old value.
       float2* part = parts_of(job, rows.group, slot) + strip.first_row / kWarpRows;
       atomicAdd(&part->x, sum);
@@ -142,14 +140,15 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   }
   __syncthreads();
 
-  for (int64_t start = int64_t{blockIdx.x % job.blocks_per_group} * tile_rows;
-       start < job.group_rows; start += job.blocks_per_group * tile_rows) {
-    rows.first = rows.group * job.group_rows + start;
-    rows.count = rows_in_tile(job.group_rows - start, tile_rows);
+  const int64_t start = rows.group * job.group_rows, end = start + job.group_rows;
+  const int stride = job.blocks_per_group * tile_rows;
+  for (int64_t first = start + blockIdx.x % job.blocks_per_group * tile_rows; first < end;
+       first += stride) {
+    static_cast<RowSpan&>(rows) = RowSpan::from(first, end, tile_rows);
     ++rows.stamp;
-    load_tile<A>(sweeper.tile(network.levels[0]),
-                 {static_cast<const T*>(job.x) + rows.first * inputs, rows.count, inputs},
+    load_tile<A>(sweeper.tile(network.levels[0]), rows.of<T>(job.x, inputs),
                  [&](int row, float value) { rows.check(row, value); });
+    RowSpan::from(first + stride, end, tile_rows).of<T>(job.x, inputs).prefetch();
     sweeper.template activate_hidden<true>(network, rows.count);
     if (job.masks) {
       sweeper.save_masks(rows.count, [&](int word, int row, uint16_t bits) {
@@ -180,7 +179,7 @@ __global__ void __launch_bounds__(kFinishThreads)
   }
   double* slots = reinterpret_cast<double*>(ptx::shared_memory());
   hinge = block_sum(hinge, slots);
-  active_rows = block_sum(active_rows, slots + kFinishWarps);
+  active_rows = block_sum(active_rows, slots);
   if (thread_index() != 0) return;
   sums.hinge[blockIdx.x] = static_cast<float>(hinge / sums.group_rows);
   sums.share[blockIdx.x] = static_cast<float>(active_rows / sums.group_rows);
@@ -222,7 +221,7 @@ void run_forward(const Context& context, const Jacobian& jacobian, Forward& job,
   with_arithmetic(dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, jacobian_forward_kernel<decltype(arithmetic)>, grid, job);
   });
-  launch(context, finish_hinge_kernel, {cells, kFinishThreads, 2 * kFinishWarps * sizeof(double)},
+  launch(context, finish_hinge_kernel, {cells, kFinishThreads, kFinishWarps * sizeof(double)},
          job.sums);
 }
 

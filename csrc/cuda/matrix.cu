@@ -8,14 +8,20 @@ template <class A>
 __global__ void __launch_bounds__(kBlockSize) pack_kernel(const __grid_constant__ Packing packing) {
   using T = typename A::T;
   const int index = blockIdx.x * kBlockSize + thread_index();
-  const int bias_block = static_cast<int>(blockIdx.x) - packing.weight_blocks();
+  const int bias_block = static_cast<int>(blockIdx.x) - packing.weights.blocks();
+  const int sign_block = bias_block - packing.biases.blocks();
   if (bias_block < 0) {
     const T* weight = packing.weights.find<T>(blockIdx.x, A::weight_cell(thread_index()));
     reinterpret_cast<T*>(packing.packed.weights)[index] = weight ? A::operand(*weight) : T{0};
-  } else {
+  } else if (sign_block < 0) {
     const T* bias = packing.biases.find<T>(bias_block, Float32::weight_cell(thread_index()));
     reinterpret_cast<float*>(packing.packed.biases)[bias_block * kBlockSize + thread_index()] =
         bias ? A::widen(*bias) : 0;
+  } else {
+    const Cell cell = A::outer_cell(thread_index() / 8, thread_index() % 8);
+    const T* value = packing.signed_matrix.find<T>(sign_block, cell);
+    const uint32_t bits = __ballot_sync(kAllLanes, value && A::widen(*value) < 0);
+    if (lane_index() == 0) packing.signs[sign_block * kSignWords + warp_index()] = bits;
   }
   for (int c = 0; c < packing.cleared_count; ++c) {
     for (int i = index; i < packing.cleared[c].size; i += gridDim.x * kBlockSize) {
@@ -27,7 +33,8 @@ __global__ void __launch_bounds__(kBlockSize) pack_kernel(const __grid_constant_
 }  // namespace
 
 void pack(const Context& context, DType dtype, const Packing& packing) {
-  const int blocks = packing.weight_blocks() + packing.biases.blocks();
+  const int blocks =
+      packing.weights.blocks() + packing.biases.blocks() + packing.signed_matrix.blocks();
   with_arithmetic(dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, pack_kernel<decltype(arithmetic)>, {blocks, kBlockSize}, packing);
   });

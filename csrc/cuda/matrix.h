@@ -20,16 +20,21 @@ struct Matrix {
   }
   Matrix transpose() const { return {data, columns, rows, stride, !transposed, selection}; }
 
-  // Null outside the view.
+  MONOFAST_HOST_DEVICE int blocks() const { return blocks_in(rows) * blocks_in(columns); }
+
+  // A cell of one of the view's 16 x 16 blocks, which are numbered by row, then column. Null in the
+  // padding.
   template <class T>
-  MONOFAST_DEVICE T* find(int row, int column) const {
+  MONOFAST_DEVICE T* find(int block, Cell cell) const {
+    const int row = block / blocks_in(columns) * kBlock + cell.row;
+    const int column = block % blocks_in(columns) * kBlock + cell.column;
     if (row >= rows || column >= columns) return nullptr;
     const int outer = transposed ? column : row, inner = transposed ? row : column;
     return static_cast<T*>(data) + int64_t{outer} * stride + (selection ? selection[inner] : inner);
   }
 };
 
-// Matrices cut into 16 x 16 blocks, which are numbered by matrix, then row, then column.
+// Matrices whose blocks are numbered on from one to the next.
 struct BlockList {
   int count = 0;
   int first_block[2 * kMaxLayers + 1] = {};
@@ -39,20 +44,17 @@ struct BlockList {
   int add(const Matrix& matrix) {
     if (!matrix.data) return -1;
     matrices[count] = matrix;
-    first_block[count + 1] = blocks() + blocks_in(matrix.rows) * blocks_in(matrix.columns);
+    first_block[count + 1] = blocks() + matrix.blocks();
     return first_block[count++];
   }
   MONOFAST_HOST_DEVICE int blocks() const { return first_block[count]; }
 
-  // Null in the padding, and past the last block.
+  // Null in the padding.
   template <class T>
   MONOFAST_DEVICE T* find(int block, Cell cell) const {
-    if (block >= blocks()) return nullptr;
     int i = 0;
     while (block >= first_block[i + 1]) ++i;
-    const int index = block - first_block[i], per_row = blocks_in(matrices[i].columns);
-    return matrices[i].find<T>(index / per_row * kBlock + cell.row,
-                               index % per_row * kBlock + cell.column);
+    return matrices[i].find<T>(block - first_block[i], cell);
   }
 };
 
@@ -61,20 +63,23 @@ struct Packed {
   float4* biases;
 };
 
+constexpr int kSignWords = kBlockSize / 32;  // per block
+
 // Packing pads, transposes, gathers and orders the weights once per call, so that the main kernel
 // reads them with aligned, coalesced loads and no bounds checks.
 struct Packing {
   BlockList weights;
   BlockList biases;  // packed for Float32, whatever the arithmetic
   Packed packed;
+  // Where this is negative, as a byte per block and lane with a bit for each outer_cell.
+  Matrix signed_matrix{};
+  uint32_t* signs;
   // Results that are zero, or zero wherever no later kernel writes.
   int cleared_count = 0;
   struct {
     void* data;
     int size;
   } cleared[kMaxLayers + 1];
-
-  MONOFAST_HOST_DEVICE int weight_blocks() const { return weights.blocks() + kReadAheadBlocks; }
 
   void clear(void* data, int size) {
     if (data) cleared[cleared_count++] = {data, size};
@@ -85,8 +90,9 @@ struct Packing {
 inline void reserve_packed(Scratch& scratch, Packing& packing, DType dtype) {
   const int per_block =
       dtype == DType::kFloat32 ? kVectorsPerBlock<float> : kVectorsPerBlock<uint16_t>;
-  scratch.reserve(packing.packed.weights, packing.weight_blocks() * per_block);
+  scratch.reserve(packing.packed.weights, packing.weights.blocks() * per_block);
   scratch.reserve(packing.packed.biases, packing.biases.blocks() * kVectorsPerBlock<float>);
+  scratch.reserve(packing.signs, packing.signed_matrix.blocks() * kSignWords);
 }
 
 void pack(const Context& context, DType dtype, const Packing& packing);

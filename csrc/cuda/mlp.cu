@@ -17,17 +17,16 @@ struct Mlp {
 
 template <class A>
 MONOFAST_DEVICE void load_level(const Sweeper<A>& sweeper, const Level& level, const void* array,
-                                int64_t first, int rows) {
-  const auto* start = static_cast<const typename A::T*>(array) + first * level.width;
-  load_tile<A>(sweeper.tile(level), {start, rows, level.width});
+                                RowSpan span, RowSpan next) {
+  load_tile<A>(sweeper.tile(level), span.of<typename A::T>(array, level.width));
+  next.of<typename A::T>(array, level.width).prefetch();
 }
 
 template <class A>
 MONOFAST_DEVICE void write_product(Tile<typename A::T> in, const Weights& weights, void* array,
-                                   int64_t first, int rows) {
-  auto* start = static_cast<typename A::T*>(array) + first * weights.out;
-  multiply_tile<A>(in, rows, weights,
-                   [&](const Strip& strip) { strip.write<A>(start, rows, weights.out); });
+                                   RowSpan span) {
+  const auto to = span.of<typename A::T>(array, weights.out);
+  multiply_tile<A>(in, span.count, weights, [&](const Strip& strip) { strip.write<A>(to); });
 }
 
 template <class A>
@@ -35,15 +34,14 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     mlp_forward_kernel(const __grid_constant__ Mlp job) {
   const Sweeper<A> sweeper(job.space);
   const Chain& chain = job.chain;
-  const int tile_rows = job.space.tile_rows, last = chain.depth - 1;
-  for (int64_t first = blockIdx.x * tile_rows; first < job.rows; first += gridDim.x * tile_rows) {
-    const int rows = rows_in_tile(job.rows - first, tile_rows);
-    load_level(sweeper, chain.levels[0], job.x, first, rows);
-    sweeper.template activate_hidden<false>(chain, rows);
+  const int last = chain.depth - 1;
+  for_each_tile(job.rows, job.space.tile_rows, [&](RowSpan span, RowSpan next) {
+    load_level(sweeper, chain.levels[0], job.x, span, next);
+    sweeper.template activate_hidden<false>(chain, span.count);
     write_product<A>(sweeper.tile(chain.levels[last]), sweeper.up_with_bias(chain, last),
-                     job.result, first, rows);
+                     job.result, span);
     __syncthreads();
-  }
+  });
 }
 
 template <class A>
@@ -52,21 +50,18 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const Sweeper<A> sweeper(job.space);
   GradientAccumulator<A> sums(job.sums);
   const Chain& chain = job.chain;
-  const int tile_rows = job.space.tile_rows;
   const auto ones = make_ones<A>(sweeper.extra());
-  for (int64_t first = blockIdx.x * tile_rows; first < job.rows; first += gridDim.x * tile_rows) {
-    const int rows = rows_in_tile(job.rows - first, tile_rows);
-    load_level(sweeper, chain.levels[0], job.x, first, rows);
-    load_level(sweeper, chain.levels[chain.depth], job.upstream, first, rows);
-    sweeper.template activate_hidden<true>(chain, rows);
-    sweeper.template descend<true>(chain, rows, sums, 1, ones);
+  for_each_tile(job.rows, job.space.tile_rows, [&](RowSpan span, RowSpan next) {
+    load_level(sweeper, chain.levels[0], job.x, span, next);
+    load_level(sweeper, chain.levels[chain.depth], job.upstream, span, next);
+    sweeper.template activate_hidden<true>(chain, span.count);
+    sweeper.template descend<true>(chain, span.count, sums, 1, ones);
     sums.end_tile();
     if (job.result) {
-      write_product<A>(sweeper.tile(chain.levels[1]), sweeper.down(chain, 0), job.result, first,
-                       rows);
+      write_product<A>(sweeper.tile(chain.levels[1]), sweeper.down(chain, 0), job.result, span);
     }
     __syncthreads();
-  }
+  });
   sums.end();
 }
 

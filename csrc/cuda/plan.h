@@ -37,7 +37,7 @@ struct TilePlan {
 // Empty if not even the smallest tile fits.
 inline std::optional<TilePlan> find_plan(int device, DType dtype, bool allow_tf32,
                                          const SharedNeeds& needs, int64_t rows) {
-  const DeviceLimits& limits = device_limits(device);
+  const DeviceLimits limits = device_limits(device);
   const int staging = with_arithmetic(
       dtype, allow_tf32, [](auto arithmetic) { return decltype(arithmetic)::kStagingPerWarp; });
   // Enough warps for one 32 x 32 product each on a tile of 128 rows.
@@ -70,10 +70,6 @@ inline TilePlan plan_tiles(const Context& context, DType dtype, const SharedNeed
 template <class A>
 MONOFAST_DEVICE char* shared_after_staging() {
   return ptx::shared_memory() + warp_count() * A::kStagingPerWarp;
-}
-
-MONOFAST_DEVICE int rows_in_tile(int64_t rows_left, int tile_rows) {
-  return rows_left < tile_rows ? static_cast<int>(rows_left) : tile_rows;
 }
 
 }  // namespace monofast::cuda

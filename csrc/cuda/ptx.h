@@ -13,6 +13,25 @@ __device__ __forceinline__ char* shared_memory() {
   return memory;
 }
 
+// threadIdx.x, read where this is written and never earlier.
+__device__ __forceinline__ unsigned thread_index_here() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
+}
+
+// A read-only load from global memory that takes no branch, and stays where it is written.
+__device__ __forceinline__ void load_if(bool wanted, uint4& to, const uint4* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+      : "l"(__cvta_generic_to_global(from)), "r"(static_cast<int>(wanted)));
+}
+
 // Rounds to nearest and puts `low` in the low half.
 __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   uint32_t pair;

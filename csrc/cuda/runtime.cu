@@ -1,6 +1,4 @@
 #include <climits>
-#include <map>
-#include <mutex>
 #include <stdexcept>
 
 #include "cuda/fits.h"
@@ -56,15 +54,12 @@ DeviceGuard::~DeviceGuard() {
   if (restore_) restore_(previous_);
 }
 
-const DeviceLimits& device_limits(int device) {
-  static std::mutex mutex;
-  static std::map<int, DeviceLimits> known;
-  std::lock_guard lock(mutex);
-  if (auto found = known.find(device); found != known.end()) return found->second;
-  return known[device] = {attribute(cudaDevAttrMultiProcessorCount, device),
-                          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
-                          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
-                          attribute(cudaDevAttrReservedSharedMemoryPerBlock, device)};
+// The runtime answers these from its own memory.
+DeviceLimits device_limits(int device) {
+  return {attribute(cudaDevAttrMultiProcessorCount, device),
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          attribute(cudaDevAttrReservedSharedMemoryPerBlock, device)};
 }
 
 std::string unusable(int device) {
@@ -88,7 +83,7 @@ void prepare_launch(int device, const void* kernel, const Grid& grid) {
   if (grid.shared_bytes <= kSharedWithoutOptIn) return;
   // Always the maximum, so that one thread cannot lower the limit under another's launch.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             device_limits(device).shared_per_block),
+                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
         "raise a kernel's shared-memory limit");
 }
 

@@ -4,6 +4,8 @@
 
 #include <cuda_runtime.h>
 
+#include <array>
+
 #include "jobs/context.h"
 
 namespace monofast::cuda {
@@ -15,7 +17,7 @@ struct DeviceLimits {
   int shared_reserved;   // what the driver adds to each block
 };
 
-const DeviceLimits& device_limits(int device);
+DeviceLimits device_limits(int device);
 
 // Throws unless `status` is success; `action` completes "CUDA could not".
 void check(cudaError_t status, const char* action);
@@ -63,9 +65,9 @@ class Scratch {
   // `pointer` is set by allocate(), and must stay where it is until then.
   template <class T>
   void reserve(T*& pointer, int64_t count) {
-    requests_[count_++] = {&pointer, bytes_, [](void* pointer, char* address) {
-                             *static_cast<T**>(pointer) = reinterpret_cast<T*>(address);
-                           }};
+    requests_.at(count_++) = {&pointer, bytes_, [](void* pointer, char* address) {
+                                *static_cast<T**>(pointer) = reinterpret_cast<T*>(address);
+                              }};
     bytes_ += round_up(count * sizeof(T), 256);
   }
 
@@ -82,7 +84,7 @@ class Scratch {
     size_t offset;
     void (*assign)(void* pointer, char* address);
   };
-  Request requests_[4];
+  std::array<Request, 5> requests_;
   int count_ = 0;
   size_t bytes_ = 0;
 };

@@ -82,8 +82,8 @@ class Sweeper {
     const Gate masks = gate(chain.levels[1]);
     for_each_task(rows, chain.levels[1].width, false, [&](int row, int block, bool) {
       Fragment sums[2] = {};
-      const Strip strip{sums, row, block * kBlock};
-      strip.add_to_rows(column.bias_of(block));
+      const Strip strip{sums, row, block * kBlock, Lane()};
+      column.add_bias(strip);
       masks.pass(strip);
     });
     __syncthreads();
@@ -99,8 +99,9 @@ class Sweeper {
       const Level &upper = chain.levels[i + 1], &lower = chain.levels[i];
 #pragma unroll 1
       for (int bias = 0; bias <= kBiases; ++bias) {  // a loop, so that `add` is inlined once
-        sums.add(bias ? chain.links[i].grad_bias : chain.links[i].grad_weight, tile(upper),
-                 upper.width, bias ? ones : tile(lower), bias ? 1 : lower.width, rows, scale);
+        const Result result(bias ? chain.links[i].grad_bias : chain.links[i].grad_weight,
+                            upper.width, bias ? 1 : lower.width);
+        sums.add(result, {tile(upper), bias ? ones : tile(lower)}, rows, scale);
       }
       if (i == 0) return;
       __syncthreads();
@@ -142,7 +143,8 @@ class Sweeper {
     float slope;
 
     MONOFAST_DEVICE uint16_t& mask(const Strip& strip) const {
-      return masks[blocks_in(strip.first_column) * tile_rows + strip.first_row + lane_index()];
+      return masks[blocks_in(strip.first_column) * tile_rows + strip.first_row +
+                   strip.lane.index()];
     }
 
     template <bool kKeepMasks>

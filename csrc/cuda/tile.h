@@ -21,13 +21,18 @@ MONOFAST_HOST_DEVICE constexpr int tile_stride(int width) {
   return blocks_in(width) * kBlock + kPerVector<T>;
 }
 
+inline int tile_row_bytes(DType dtype, int width) {
+  return dtype == DType::kFloat32 ? 4 * tile_stride<float>(width)
+                                  : 2 * tile_stride<uint16_t>(width);
+}
+
 MONOFAST_DEVICE int padded_rows(int rows) { return (rows + kWarpRows - 1) & -kWarpRows; }
 
 // Calls visit(row, column) at the start of every 16 bytes of a padded tile.
-template <class T, class Visit>
+template <class T, int kUnroll = 2, class Visit>
 MONOFAST_DEVICE void for_each_vector(int rows, int width, Visit visit) {
   const unsigned per_row = blocks_in(width) * (kBlock / kPerVector<T>);
-#pragma unroll 2
+#pragma unroll kUnroll
   for (unsigned i = thread_index(); i < padded_rows(rows) * per_row; i += thread_count()) {
     visit(static_cast<int>(i / per_row), static_cast<int>(i % per_row) * kPerVector<T>);
   }
@@ -46,15 +51,13 @@ MONOFAST_DEVICE void store_vector(typename A::T* to,
 // Rows in global memory, at any alignment.
 template <class T>
 struct GlobalRows {
-  const T* data;
+  T* data;
   int rows, width;
 
   // Reads 16 bytes, with zeros for whatever lies outside.
   MONOFAST_DEVICE void read(T (&values)[kPerVector<T>], int row, int column) const {
-    const int64_t start = int64_t{row} * width + column;
-    const bool aligned =
-        reinterpret_cast<uintptr_t>(data) % sizeof(uint4) == 0 && width % kPerVector<T> == 0;
-    if (aligned && row < rows && column < width) {
+    const int start = row * width + column;
+    if (holds_aligned_vector(row, column)) {
       const uint4 vector = __ldg(reinterpret_cast<const uint4*>(data + start));
       memcpy(values, &vector, sizeof vector);
       return;
@@ -64,7 +67,63 @@ struct GlobalRows {
       values[i] = row < rows && column + i < width ? __ldg(data + start + i) : T{0};
     }
   }
+
+  // Writes 16 bytes, except for whatever lies outside.
+  MONOFAST_DEVICE void write(uint4 vector, int row, int column) const {
+    const int start = row * width + column;
+    if (holds_aligned_vector(row, column)) {
+      *reinterpret_cast<uint4*>(data + start) = vector;
+      return;
+    }
+    T values[kPerVector<T>];
+    memcpy(values, &vector, sizeof vector);
+#pragma unroll
+    for (int i = 0; i < kPerVector<T>; ++i) {
+      if (row < rows && column + i < width) data[start + i] = values[i];
+    }
+  }
+
+  // For the next tile, so that its trip from device memory overlaps the work on this one.
+  MONOFAST_DEVICE void prefetch() const {
+    constexpr int kPerFetch = 64 / sizeof(T);
+#pragma unroll 1
+    for (int i = thread_index() * kPerFetch; i < rows * width; i += thread_count() * kPerFetch) {
+      ptx::prefetch_to_l2(data + i);
+    }
+  }
+
+ private:
+  MONOFAST_DEVICE bool holds_aligned_vector(int row, int column) const {
+    return reinterpret_cast<uintptr_t>(data) % sizeof(uint4) == 0 && width % kPerVector<T> == 0 &&
+           row < rows && column < width;
+  }
 };
+
+// The rows of the batch that one tile takes.
+struct RowSpan {
+  int64_t first;
+  int count;
+
+  // Empty if it would start at or after `end`.
+  static MONOFAST_DEVICE RowSpan from(int64_t first, int64_t end, int tile_rows) {
+    if (first >= end) return {0, 0};
+    return {first, end - first < tile_rows ? static_cast<int>(end - first) : tile_rows};
+  }
+
+  template <class T>
+  MONOFAST_DEVICE GlobalRows<T> of(const void* array, int width) const {
+    return {static_cast<T*>(const_cast<void*>(array)) + first * width, count, width};
+  }
+};
+
+// Calls visit(span, next) for this block's tiles; the last `next` is empty.
+template <class Visit>
+MONOFAST_DEVICE void for_each_tile(int64_t rows, int tile_rows, Visit visit) {
+  const int stride = gridDim.x * tile_rows;
+  for (int64_t first = blockIdx.x * tile_rows; first < rows; first += stride) {
+    visit(RowSpan::from(first, rows, tile_rows), RowSpan::from(first + stride, rows, tile_rows));
+  }
+}
 
 // Copies rows into a tile, and shows each value to inspect(row, value) on the way.
 template <class A, class Inspect>
@@ -85,14 +144,22 @@ MONOFAST_DEVICE void load_tile(Tile<typename A::T> tile, GlobalRows<typename A::
   load_tile<A>(tile, from, [](int, float) {});
 }
 
+template <class T>
+MONOFAST_DEVICE void write_tile(Tile<T> tile, GlobalRows<T> to) {
+  for_each_vector<T>(to.rows, to.width, [&](int row, int column) {
+    to.write(*reinterpret_cast<const uint4*>(tile.at(row, column)), row, column);
+  });
+}
+
 // A warp's sums for 32 rows and 16 columns of a product. A lane has 4 rows and 4 columns of them.
 struct Strip {
   Fragment (&sums)[2];
   int first_row, first_column;
+  Lane lane;
 
-  MONOFAST_DEVICE int row(int r) const { return first_row + quad_index() + 8 * r; }
+  MONOFAST_DEVICE int row(int r) const { return first_row + lane.quad() + 8 * r; }
   MONOFAST_DEVICE int column(int c) const {
-    return first_column + 2 * lane_in_quad() + column_offset(c);
+    return first_column + 2 * lane.in_quad() + column_offset(c);
   }
   static MONOFAST_DEVICE constexpr int column_offset(int c) { return 8 * (c / 2) + c % 2; }
   MONOFAST_DEVICE float& at(int r, int c) const {
@@ -106,13 +173,6 @@ struct Strip {
     for (int i = 0; i < 16; ++i) visit(i / 4, i % 4);
   }
 
-  MONOFAST_DEVICE void add_to_rows(float4 terms) const {
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      at(r, 0) += terms.x, at(r, 1) += terms.y, at(r, 2) += terms.z, at(r, 3) += terms.w;
-    }
-  }
-
   template <class A>
   MONOFAST_DEVICE void store(Tile<typename A::T> tile) const {
 #pragma unroll
@@ -122,11 +182,12 @@ struct Strip {
     }
   }
 
-  // Writes the part that lies inside a [rows, width] array.
+  // Writes the part that lies inside `to`.
   template <class A>
-  MONOFAST_DEVICE void write(typename A::T* to, int rows, int width) const {
+  MONOFAST_DEVICE void write(GlobalRows<typename A::T> to) const {
     for_each([&](int r, int c) {
-      if (row(r) < rows && column(c) < width) to[row(r) * width + column(c)] = A::narrow(at(r, c));
+      if (row(r) >= to.rows || column(c) >= to.width) return;
+      to.data[row(r) * to.width + column(c)] = A::narrow(at(r, c));
     });
   }
 };
@@ -139,40 +200,58 @@ struct Weights {
   const float4* bias = nullptr;
   int bias_stride = kVectorsPerBlock<float>;  // from one block of outputs to the next
 
-  // For the lane's columns of a Strip.
-  MONOFAST_DEVICE float4 bias_of(int block) const {
-    return __ldg(bias + (block * bias_stride + lane_in_quad()));
+  MONOFAST_DEVICE void add_bias(const Strip& strip) const {
+    if (!bias) return;
+    const int block = blocks_in(strip.first_column);
+    const float4 terms = __ldg(bias + (block * bias_stride + strip.lane.in_quad()));
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      strip.at(r, 0) += terms.x, strip.at(r, 1) += terms.y;
+      strip.at(r, 2) += terms.z, strip.at(r, 3) += terms.w;
+    }
   }
 };
-
-constexpr int kReadAheadBlocks = 2;  // past the end of the packed weights
 
 // Calls use(vectors) for each step along N blocks of outputs. Weights go from the cache straight to
 // registers, some steps ahead of their use.
 template <class A, int N, class Use>
-MONOFAST_DEVICE void stream_weights(const Weights& weights, int first_block, Use use) {
+MONOFAST_DEVICE void stream_weights(const Weights& weights, int first_block, Lane lane, Use use) {
   using T = typename A::T;
-  static_assert(A::kStepsAhead <= kReadAheadBlocks);
   const int per_output_block = blocks_in(weights.in) * kVectorsPerBlock<T>;
   const uint4* next[N];
 #pragma unroll
   for (int n = 0; n < N; ++n) {
-    next[n] = weights.packed + ((first_block + n) * per_output_block + lane_index());
+    next[n] = weights.packed + ((first_block + n) * per_output_block + lane.index());
   }
-  const auto load = [&](uint4(&vectors)[N]) {
+  const auto load = [&](uint4(&vectors)[N], bool wanted) {
 #pragma unroll
-    for (int n = 0; n < N; ++n) vectors[n] = __ldg(next[n]), next[n] += kWarp;
+    for (int n = 0; n < N; ++n) {
+      ptx::load_if(wanted, vectors[n], next[n]);
+      next[n] += kWarp;
+    }
   };
-  uint4 ahead[A::kStepsAhead][N];
-#pragma unroll
-  for (auto& vectors : ahead) load(vectors);
   int steps = blocks_in(weights.in) * (kBlock / kPerStep<T>);
-#pragma unroll 1
-  for (; steps >= A::kStepsAhead; steps -= A::kStepsAhead) {
+  uint4 ahead[A::kStepsAhead][N] = {};
 #pragma unroll
-    for (auto& vectors : ahead) use(vectors), load(vectors);
+  for (int i = 0; i < A::kStepsAhead; ++i) load(ahead[i], i < steps);
+  // The exit after every step also keeps the compiler from gathering the loads at the loop's end,
+  // where each would be waited for at once.
+#pragma unroll 1
+  for (;;) {
+#pragma unroll
+    for (auto& vectors : ahead) {
+      if constexpr (A::kStepsAhead == 1) {
+        uint4 current[N];
+        memcpy(current, vectors, sizeof current);
+        load(vectors, steps > 1);
+        use(current);
+      } else {
+        use(vectors);
+        load(vectors, steps > A::kStepsAhead);
+      }
+      if (--steps == 0) return;
+    }
   }
-  if (kPerStep<T> == kBlock && steps > 0) use(ahead[0]);  // only 16-bit types leave one over
 }
 
 // Shares a [rows, columns] result among the warps: visit(row, block, both) is for 32 rows of that
@@ -190,21 +269,23 @@ MONOFAST_DEVICE void for_each_task(int rows, int columns, bool may_pair, Visit v
 }
 
 // Computes in * weights' + bias, and hands each Strip of it to `finish`. Taking two strips at once
-// halves the reads of `in`, and is done unless it would leave warps idle.
-template <class A, class Finish>
+// halves the reads of `in`, and is done unless it would leave warps idle. `step` stands in for
+// A::multiply.
+template <class A, class Step, class Finish>
 MONOFAST_DEVICE void multiply_tile(Tile<typename A::T> in, int rows, const Weights& weights,
-                                   Finish finish) {
+                                   Step step, Finish finish) {
   using T = typename A::T;
   for_each_task(rows, weights.out, true, [&](int row, int block, bool both) {
+    const Lane lane;
     Fragment sums[2][2] = {};
     Tile<T> rest{in.at(row, 0), in.stride};
     const auto add = [&](const auto& vectors) {
-      A::multiply(sums, rest, vectors);
+      step(sums, rest, vectors, lane);
       rest.data += kPerStep<T>;
     };
     const auto complete = [&](int n) {
-      const Strip strip{sums[n], row, (block + n) * kBlock};
-      if (weights.bias) strip.add_to_rows(weights.bias_of(block + n));
+      const Strip strip{sums[n], row, (block + n) * kBlock, lane};
+      weights.add_bias(strip);
       if (strip.first_column + kBlock > weights.out) {  // an infinite input left NaN in the padding
         Strip::for_each([&](int r, int c) {
           if (strip.column(c) >= weights.out) strip.at(r, c) = 0;
@@ -213,13 +294,20 @@ MONOFAST_DEVICE void multiply_tile(Tile<typename A::T> in, int rows, const Weigh
       finish(strip);
     };
     if (both) {
-      stream_weights<A, 2>(weights, block, add);
+      stream_weights<A, 2>(weights, block, lane, add);
       complete(1);
     } else {
-      stream_weights<A, 1>(weights, block, add);
+      stream_weights<A, 1>(weights, block, lane, add);
     }
     complete(0);
   });
+}
+
+template <class A, class Finish>
+MONOFAST_DEVICE void multiply_tile(Tile<typename A::T> in, int rows, const Weights& weights,
+                                   Finish finish) {
+  const auto step = [](auto&... arguments) { A::multiply(arguments...); };
+  multiply_tile<A>(in, rows, weights, step, finish);
 }
 
 }  // namespace monofast::cuda

@@ -20,9 +20,21 @@ MONOFAST_DEVICE int warp_count() { return blockDim.x / kWarp; }
 // loops on the result use scalar registers and carry no code for divergence.
 MONOFAST_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
 
-// Tensor cores see a warp as 8 quads of 4 lanes.
-MONOFAST_DEVICE int quad_index() { return lane_index() / 4; }
-MONOFAST_DEVICE int lane_in_quad() { return threadIdx.x % 4; }
+// A thread's place, for the addresses of one product. Derived from threadIdx, those of every
+// product would be computed at the kernel's start, and held in registers that the sums need.
+class Lane {
+ public:
+  MONOFAST_DEVICE Lane() : thread_(ptx::thread_index_here()) {}
+
+  MONOFAST_DEVICE int index() const { return thread_ % kWarp; }
+  MONOFAST_DEVICE int warp() const { return thread_ / kWarp; }
+  // Tensor cores see a warp as 8 quads of 4 lanes.
+  MONOFAST_DEVICE int quad() const { return thread_ % kWarp / 4; }
+  MONOFAST_DEVICE int in_quad() const { return thread_ % 4; }
+
+ private:
+  unsigned thread_;
+};
 
 // Combines the lanes whose indices differ only in the bits from kFirst up to, not including, kEnd.
 // Each of them receives the result, in an order that never varies.
@@ -46,7 +58,13 @@ MONOFAST_DEVICE T block_sum(T value, T* slots) {
   value = warp_sum(value);
   if (lane_index() == 0) slots[warp_index()] = value;
   __syncthreads();
-  return warp_sum(lane_index() < warp_count() ? slots[lane_index()] : T{0});
+  value = lane_index() < warp_count() ? slots[lane_index()] : T{0};
+  __syncthreads();
+  return warp_sum(value);
+}
+
+MONOFAST_DEVICE int64_t grid_thread_index() {
+  return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
 MONOFAST_DEVICE bool is_finite(float value) { return fabsf(value) < __uint_as_float(0x7f800000); }

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import warnings
 from types import ModuleType
 
@@ -26,6 +27,9 @@ class CudaEngine(Engine):
         return torch._C._cuda_getCurrentRawStream(device)
 
     def takes(self, kernel: str, like: Tensor, widths: tuple[int, ...], n_features: int) -> bool:
+        if torch.compiler.is_compiling():  # the choice needs numbers, where a size may be a symbol
+            widths = tuple([operator.index(width) for width in widths])
+            n_features = operator.index(n_features)
         return _takes(self, kernel, like.get_device(), like.dtype, widths, n_features)
 
     def describe(self, like: Tensor) -> str:
@@ -55,6 +59,8 @@ def _decide(
 ) -> bool:
     if not _usable(engine, device) or not hasattr(engine.module, kernel):
         return False
+    if kernel == "switch_forward":
+        return engine.module.fits_switch(device, dtype, *widths)
     return not widths or engine.module.fits(device, dtype, widths, n_features)
 
 
@@ -67,8 +73,9 @@ def _usable(engine: CudaEngine, device: int) -> bool:
     if problem:
         warnings.warn(
             f"monofast cannot use its CUDA kernels: {problem}. Results are the same but slower. "
-            "To get the kernels, reinstall monofast with nvcc on PATH or under CUDA_HOME, and with "
-            "this card in TORCH_CUDA_ARCH_LIST (compute capability 8.0 or newer).",
+            "To get the kernels, reinstall monofast with nvcc on PATH or under CUDA_HOME (CUDA 12 "
+            "or newer, and no newer than the driver supports), and with this card in "
+            "TORCH_CUDA_ARCH_LIST (compute capability 8.0 or newer).",
             stacklevel=2,
         )
     return not problem

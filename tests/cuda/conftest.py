@@ -1,7 +1,23 @@
 import pytest
 import torch
 
+from monofast.ops import backend
 from tests.cuda import emulator
+
+ARITHMETICS = {
+    "fma": (torch.float32, "ieee"),
+    "tf32": (torch.float32, "tf32"),
+    "bfloat16": (torch.bfloat16, "ieee"),
+    "float16": (torch.float16, "ieee"),
+}
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if not backend.pick("switch_stage", torch.ones(1, device="cuda")):
+        pytest.skip("the kernels cannot run on this GPU")
 
 
 @pytest.fixture(params=["emulated"] if emulator.ACTIVE else ["cuda"])
@@ -10,16 +26,24 @@ def device(request):
     if request.param == "emulated":
         with emulator.installed():
             yield "cpu"
-    elif torch.cuda.is_available():
-        yield "cuda"
     else:
-        pytest.skip("needs a GPU; test_emulated.py runs this on the shim")
+        request.getfixturevalue("gpu")
+        yield "cuda"
 
 
 @pytest.fixture
 def precision():
-    """Call it with "tf32" to allow TF32 for the rest of the test."""
+    """Call it with "tf32" to allow TF32. Both of torch's switches are reset after the test."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
     yield lambda name: setattr(matmul, "fp32_precision", name)
+    matmul.allow_tf32 = False  # the older switch, which must not contradict the newer
     matmul.fp32_precision = before
+
+
+@pytest.fixture(params=ARITHMETICS)
+def arithmetic(request, precision):
+    """The dtype for each of the kernels' ways to multiply."""
+    dtype, name = ARITHMETICS[request.param]
+    precision(name)
+    return dtype

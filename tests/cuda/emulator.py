@@ -96,6 +96,11 @@ def installed():
     return mock.patch.dict(backend.ENGINES, cpu=ENGINE)
 
 
+def uninstalled():
+    """A scope in which host tensors go to the CPU's kernels again."""
+    return mock.patch.dict(backend.ENGINES, cpu=backend.HOST)
+
+
 def controls():
     """The shim's own variables and functions."""
     return ctypes.CDLL(str(LIBRARY))

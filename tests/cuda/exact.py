@@ -1,12 +1,13 @@
-"""Networks of small integers, on which every arithmetic must agree with float64 bit for bit."""
+"""Problems in small integers, on which every arithmetic must agree with float64 bit for bit."""
 
 import itertools
 
+import pytest
 import torch
-from torch import nn
 
 import monofast as mf
 from tests import oracle
+from tests.ops.test_switch import formula
 
 
 def network(widths, slope=0.0):
@@ -23,7 +24,35 @@ def integers(*shape):
     return torch.randint(-1, 2, shape).double()
 
 
+def shifted(tensor):
+    """A copy that starts one element after an aligned address."""
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
+
+
+def require_fused(kernel, x, widths, n_features=0):
+    if mf.ops.backend.pick(kernel, x, (), widths, n_features):
+        return
+    if x.is_cuda and torch.cuda.get_device_capability() not in [(8, 0), (9, 0)]:
+        pytest.skip("needs more shared memory than this card has")
+    raise RuntimeError(f"{kernel} does not take {widths}")
+
+
 class Problem:
+    def check(self, dtype, device):
+        for actual, expected in zip(self.solve(dtype, device), self.expected, strict=True):
+            # Only a mean over rows is rounded, once, in float32.
+            rtol = 1e-6 if actual.dtype == torch.float32 else 0
+            expected = expected.to(actual.dtype)
+            torch.testing.assert_close(actual.cpu(), expected, rtol=rtol, atol=1e-4)
+
+    def with_gradients(self, results, inputs):
+        found = [result.detach() for result in results]
+        for result, upstream in zip(results, self.upstreams, strict=True):
+            found += oracle.gradients(result, upstream, inputs)
+        return found
+
+
+class Network(Problem):
     """Every network job on one model, and autograd's answers."""
 
     def __init__(self, widths, rows, features, slope=0.0):
@@ -32,6 +61,7 @@ class Problem:
             integers(rows, widths[0]),
             features,
         )
+        self.widths = tuple(widths)
         self.signs = torch.zeros(widths[-1], widths[0], dtype=torch.long)
         self.signs[:, features] = 2 * torch.randint(2, (widths[-1], len(features))) - 1
         self.upstreams = [
@@ -45,28 +75,33 @@ class Problem:
             oracle.partials(self.twin, x)[..., features],
             oracle.hinge(self.twin, x, self.signs, -0.5),
         ]
-        self.expected = self._with_gradients(results, x, self.twin)
+        self.expected = self.with_gradients(results, [x, *self.twin.parameters()])
 
     def solve(self, dtype, device):
         model = oracle.exact(self.twin).to(device, dtype)
         x = self.x.to(device, dtype).requires_grad_()
-        assert mf.ops.backend.pick("mlp_forward", x, (), (x.shape[1], 8, 1)), "no kernels here"
+        require_fused("hinge_forward", x, self.widths, len(self.features))
         results = [
             mf.FusedMLP(*model)(x),
             mf.input_partials(model, x, self.features),
             mf.monotone_hinge(model, x, self.signs, -0.5),
         ]
-        return self._with_gradients(results, x, model)
+        return self.with_gradients(results, [x, *model.parameters()])
 
-    def check(self, dtype, device):
-        for actual, expected in zip(self.solve(dtype, device), self.expected, strict=True):
-            # Only a mean over rows is rounded, once, in float32.
-            rtol = 1e-6 if actual.dtype == torch.float32 else 0
-            expected = expected.to(actual.dtype)
-            torch.testing.assert_close(actual.cpu(), expected, rtol=rtol, atol=1e-4)
 
-    def _with_gradients(self, results, x, model: nn.Module):
-        found = [result.detach() for result in results]
-        for result, upstream in zip(results, self.upstreams, strict=True):
-            found += oracle.gradients(result, upstream, [x, *model.parameters()])
-        return found
+class Layer(Problem):
+    """A sign switch with ReLU, and the answers of the published formula."""
+
+    def __init__(self, rows, n_in, n_out, switch):
+        self.inputs = [integers(rows, n_in), integers(n_out, n_in), integers(n_out)]
+        self.switch, self.upstreams = switch, [integers(rows, n_out)]
+        self.expected = self.run(formula, torch.float64, "cpu")
+
+    def solve(self, dtype, device):
+        x, weight, _ = self.inputs
+        require_fused("switch_forward", x.to(device, dtype), weight.shape[::-1])
+        return self.run(mf.switch_linear, dtype, device)
+
+    def run(self, function, dtype, device):
+        inputs = [t.to(device, dtype, copy=True).requires_grad_() for t in self.inputs]
+        return self.with_gradients([function(*inputs, "relu", self.switch)], inputs)

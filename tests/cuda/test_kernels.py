@@ -2,17 +2,13 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import monofast as mf
 from tests import oracle
 from tests.cuda import exact
+from tests.cuda.training import Trainer, assert_same_training
 
-ARITHMETICS = {
-    "fma": (torch.float32, "ieee"),
-    "tf32": (torch.float32, "tf32"),
-    "bfloat16": (torch.bfloat16, "ieee"),
-    "float16": (torch.float16, "ieee"),
-}
 # Widths, rows, features and slope. Each reaches a different plan or path.
 PROBLEMS = {
     "several tall tiles per block": ([7, 24, 17, 1], 2500, [0, 6], 0.0),
@@ -24,20 +20,40 @@ PROBLEMS = {
 }
 
 
-@pytest.mark.parametrize("arithmetic", ARITHMETICS)
 @pytest.mark.parametrize("problem", PROBLEMS)
-def test_small_integers_come_out_exactly(device, precision, problem, arithmetic):
-    dtype, name = ARITHMETICS[arithmetic]
-    precision(name)
-    exact.Problem(*PROBLEMS[problem]).check(dtype, device)
+def test_small_integers_come_out_exactly(device, arithmetic, problem):
+    exact.Network(*PROBLEMS[problem]).check(arithmetic, device)
 
 
-def test_float32_is_true_unless_tf32_is_allowed(device, precision):
+@pytest.mark.parametrize("switch", ["fp32_precision", "allow_tf32"])
+def test_float32_is_true_unless_tf32_is_allowed(device, precision, switch):
     x = torch.full((40, 1), 1 + 2**-11 + 2**-20, device=device)
     weights = [torch.ones(1, 1, device=device)] * 2
     assert torch.equal(mf.ops.fused_mlp(x, weights), x)
-    precision("tf32")
+    value = "tf32" if switch == "fp32_precision" else True
+    setattr(torch.backends.cuda.matmul, switch, value)
     assert torch.equal(mf.ops.fused_mlp(x, weights), torch.full_like(x, 1 + 2**-10))
+
+
+def test_training_repeats_bit_for_bit(device):
+    rows = 3001 if device == "cpu" else 300_001
+    torch.use_deterministic_algorithms(True)
+    try:
+        states = [Trainer(device, rows=rows).state_after(2) for _ in range(2)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_a_compiled_step_is_one_graph_and_runs_the_kernels(device, dynamic):
+    torch.compiler.reset()
+    eager, compiled = Trainer(device), Trainer(device)
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled.loss = torch.compile(compiled.loss, backend=backend, fullgraph=True, dynamic=dynamic)
+    assert_same_training(compiled.state_after(1), eager.state_after(1))
+    code = backend.graphs[0].print_readable(print_output=False)
+    assert all(f"monofast.{job}_forward" in code for job in ("mlp", "switch", "hinge"))
 
 
 @pytest.mark.parametrize(
@@ -58,13 +74,10 @@ def test_float16_keeps_tiny_and_huge_seeds(device, upstream, rows, scale):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_tensors_at_any_alignment(device, dtype):
-    def shifted(tensor):
-        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
-
     shapes = [(50, 16), (32, 16), (8, 32), (32,), (50, 8)]
     tensors = [torch.randn(shape).to(device, dtype) for shape in shapes]
     results = []
-    for x, first, second, bias, upstream in (tensors, map(shifted, tensors)):
+    for x, first, second, bias, upstream in (tensors, map(exact.shifted, tensors)):
         inputs = [tensor.requires_grad_() for tensor in (x, first, second, bias)]
         y = mf.ops.fused_mlp(x, [first, second], [bias, None])
         partials = mf.ops.input_partials(x, [first, second], [bias, None])

@@ -48,21 +48,41 @@ def test_an_old_card_gets_the_right_answer_and_one_warning(monkeypatch):
     assert "this card has 7.0" in str(caught[0].message)
 
 
-# The tile code's own. Dropping some of the others corrupts an index, which ends the process.
+@pytest.mark.parametrize(
+    ("multiprocessors", "kilobytes"), [(132, 228), (3, 164), (3, 100)], ids=str
+)
+def test_plans_follow_the_cards_limits(monkeypatch, arithmetic, multiprocessors, kilobytes):
+    monkeypatch.setattr(variable("multiprocessors"), "value", multiprocessors)
+    monkeypatch.setattr(variable("shared_kilobytes"), "value", kilobytes)
+    monkeypatch.setitem(mf.ops.backend.ENGINES, "cpu", emulator.EmulatedEngine())
+    exact.Network([16, 128, 100, 1], 600, [1, 3]).check(arithmetic, "cpu")
+    exact.Layer(600, 128, 100, "output").check(arithmetic, "cpu")
+
+
+def check_network():
+    exact.Network([7, 40, 33, 2], 200, [0, 6]).check(torch.float32, "cpu")
+
+
+def check_switch():
+    for switch in ("input", "output"):
+        exact.Layer(1500, 40, 33, switch).check(torch.float32, "cpu")
+
+
+# Dropping one of the other barriers can corrupt an index, which ends the process.
+CHECKS = {"arithmetic.h": check_network, "sweep.h": check_network, "switch.cu": check_switch}
 BARRIERS = [
-    (path, number)
-    for path in (emulator.KERNELS / "arithmetic.h", emulator.KERNELS / "sweep.h")
-    for number, line in enumerate(path.read_text().splitlines(), 1)
+    (name, number)
+    for name in CHECKS
+    for number, line in enumerate((emulator.KERNELS / name).read_text().splitlines(), 1)
     if re.search(r"__sync(threads|warp)\(\)", line)
 ]
 
 
-@pytest.mark.parametrize(("path", "line"), BARRIERS, ids=[f"{p.name}:{n}" for p, n in BARRIERS])
-def test_removing_a_barrier_from_the_real_kernels_gives_a_wrong_result(path, line):
-    problem = exact.Problem([7, 40, 33, 2], 200, [0, 6])
-    emulator.controls().shim_drop_barrier(bytes(path), line)
+@pytest.mark.parametrize(("name", "line"), BARRIERS)
+def test_removing_a_barrier_from_the_real_kernels_gives_a_wrong_result(name, line):
+    emulator.controls().shim_drop_barrier(bytes(emulator.KERNELS / name), line)
     try:
         with pytest.raises(AssertionError):
-            problem.check(torch.float32, "cpu")
+            CHECKS[name]()
     finally:
         emulator.controls().shim_drop_barrier(b"", 0)

@@ -14,7 +14,9 @@ from tests.cuda import emulator
 
 SITE = Path(sysconfig.get_path("platlib"))
 TOOLS = os.pathsep.join([os.environ["PATH"], *map(str, SITE.glob("nvidia/*/bin"))])
-TILE_KERNELS = ["jacobian_forward", "jacobian_backward", "mlp_forward", "mlp_backward"]
+TILE_KERNELS = [
+    f"{job}_{way}" for job in ("jacobian", "mlp", "switch") for way in ("forward", "backward")
+]
 # The SASS instruction of each arithmetic, named as in the kernels' mangled names.
 PRODUCTS = {
     "7Float32": None,

@@ -7,7 +7,7 @@
 
 extern "C" {
 // Tests read and set these through ctypes. The limits are an H100's, on few multiprocessors so
-// that small inputs give each block several tiles; they are read once, at the first call.
+// that small inputs give each block several tiles.
 int shim_capability = 9;
 int shim_multiprocessors = 2;
 int shim_shared_kilobytes = 228;

@@ -21,6 +21,17 @@ using shim::Site;
 
 inline char* shared_memory() { return shim::shared_memory; }
 
+inline unsigned thread_index_here() { return threadIdx.x; }
+
+// A real read, so that AddressSanitizer checks the address.
+inline void prefetch_to_l2(const void* address) {
+  [[maybe_unused]] volatile char byte = *static_cast<const char*>(address);
+}
+
+inline void load_if(bool wanted, uint4& to, const uint4* from) {
+  if (wanted) to = __ldg(from);
+}
+
 inline uint32_t pack_bf16(float low, float high) {
   return narrow(Format::kBFloat16, low) | uint32_t{narrow(Format::kBFloat16, high)} << 16;
 }

@@ -1,0 +1,50 @@
+"""The sign switch's fused and staged paths. The shared grid is in tests/ops."""
+
+import pytest
+import torch
+
+import monofast as mf
+from tests.cuda import exact
+from tests.ops.test_switch import ACTIVATIONS, SWITCHES, check, layer
+
+# (rows, in, out)
+FUSED = {
+    "several tall tiles per block": (2500, 7, 24),
+    "squares of gradients, odd blocks": (270, 112, 100),
+    "the largest": (70, 256, 256),
+    "wide inputs": (100, 500, 3),
+    "wide outputs": (40, 2, 500),
+}
+
+
+def is_fused(x, weight):
+    return mf.ops.backend.pick("switch_forward", x, (), weight.shape[::-1]) is not None
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("shape", FUSED)
+def test_small_integers_come_out_exactly(device, arithmetic, shape, switch):
+    exact.Layer(*FUSED[shape], switch).check(arithmetic, device)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(9, 2000, 4), (3, 2001, 5)], ids=["in runs", "by element"])
+def test_a_large_layer_is_staged_around_the_vendors_product(device, shape, dtype, switch):
+    for activation in ACTIVATIONS[:9]:
+        inputs = layer(*shape, dtype, device)
+        assert not is_fused(*inputs[:2])
+        check(inputs, activation, switch)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("shape", [(40, 16, 32), (2, 2000, 8)], ids=["fused", "staged"])
+def test_tensors_at_any_alignment(device, shape, switch):
+    check([exact.shifted(t) for t in layer(*shape, torch.bfloat16, device)], "elu", switch)
+
+
+def test_tf32_rounds_the_operands_and_not_the_result(device, precision):
+    precision("tf32")
+    x, weight = torch.tensor([[[1 + 2**-20, 2**-15]], [[1.0, 1.0]]], device=device)
+    for switch in SWITCHES:
+        assert mf.switch_linear(x, weight, None, "relu", switch).item() == 1 + 2**-15
