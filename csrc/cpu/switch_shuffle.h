@@ -1,9 +1,40 @@
-// Transposes and sums across lanes, from the two kinds of shuffle that every processor has.
+// Partial vectors, transposes and sums across lanes.
 #pragma once
 
 #include "cpu/simd.h"
 
 namespace monofast::MONOFAST_ISA {
+
+// The first `count` lanes, 1 to all of them, from memory that may end there. The rest are zero.
+template <class T>
+MONOFAST_INLINE Vec<T> load_first(const T* from, int count) {
+#if defined(__AVX512F__)
+  if constexpr (kVectorBytes == 64) {
+    return (Vec<T>)_mm512_maskz_loadu_epi32((1 << count * sizeof(T) / 4) - 1, from);
+  }
+#elif defined(__AVX2__)
+  if constexpr (kVectorBytes == 32) {
+    const auto wanted = (__m256i)flags_of<T>((1 << count) - 1, 0);
+    return (Vec<T>)_mm256_maskload_ps(reinterpret_cast<const float*>(from), wanted);
+  }
+#endif
+  Vec<T> value;
+  unrolled<kLanes<T>>([&](auto i) { value[int{i}] = i < count ? from[i] : 0; });
+  return value;
+}
+
+// AVX2's masked store is slower than this loop on AMD's processors.
+template <class T>
+MONOFAST_INLINE void store_first(T* to, Vec<T> value, int count) {
+#if defined(__AVX512F__)
+  if constexpr (kVectorBytes == 64) {
+    return _mm512_mask_storeu_epi32(to, (1 << count * sizeof(T) / 4) - 1, (__m512i)value);
+  }
+#endif
+  unrolled<kLanes<T>>([&](auto i) {
+    if (i < count) to[i] = value[int{i}];
+  });
+}
 
 // The lanes in 16 bytes. Shuffles are cheap within such a segment, or of whole ones.
 template <class T>

@@ -5,31 +5,62 @@
 namespace monofast::MONOFAST_ISA::sign_switch {
 namespace {
 
-// Sizes are rounded up to whole vectors.
-template <class T>
-void transpose(const T* from, int64_t from_stride, int rows, int cols, T* to, int64_t to_stride,
-               bool by_rows) {
-  const auto square = [&](int row, int col) __attribute__((always_inline)) {
-    Vec<T> v[kLanes<T>];
-    const T* source = from + row * from_stride + col;
-    T* target = to + col * to_stride + row;
-    unrolled<kLanes<T>>([&](auto i) { v[i] = load(source + i * from_stride); });
-    transpose_squares<T>(v);
-    unrolled<kLanes<T>>([&](auto i) { store(target + i * to_stride, v[i]); });
-  };
-  // The order follows the job's array, whose rows may all fall into one set of the cache.
-  for (int i = 0; i < (by_rows ? rows : cols); i += kLanes<T>) {
-    for (int j = 0; j < (by_rows ? cols : rows); j += kLanes<T>) {
-      square(by_rows ? i : j, by_rows ? j : i);
-    }
-  }
+// Calls square(row, col, rows, cols, whole) over a row-major array, row by row, since its rows may
+// all fall into one set of the cache. `whole` is a constant: whether the square has its full size.
+template <class T, class Square>
+MONOFAST_INLINE void for_squares(int rows, int cols, Square&& square) {
+  for_runs(0, rows, kLanes<T>, [&](int row, int height) __attribute__((always_inline)) {
+    for_runs(0, cols, kLanes<T>, [&](int col, int width) __attribute__((always_inline)) {
+      if (height == kLanes<T> && width == kLanes<T>) {
+        square(row, col, height, width, std::true_type{});
+      } else {
+        square(row, col, height, width, std::false_type{});
+      }
+    });
+  });
 }
 
-// The window's first element if whole vectors can move straight to or from it, and else null.
+// `read_columns` for a row-major array of this width.
+template <class T>
+void to_columns(const T* from, int64_t width, int rows, int cols, T* columns, int64_t stride) {
+  for_squares<T>(
+      rows, cols,
+      [&](int row, int col, int height, int count, auto whole) __attribute__((always_inline)) {
+        Vec<T> v[kLanes<T>];
+        const T* source = from + row * width + col;
+        unrolled<kLanes<T>>([&](auto i) __attribute__((always_inline)) {
+          v[i] = whole ? load(source) : i < height ? load_first(source, count) : Vec<T>{};
+          source += width;
+        });
+        transpose_squares<T>(v);
+        unrolled<kLanes<T>>([&](auto i) { store(columns + (col + i) * stride + row, v[i]); });
+      });
+}
+
+template <class T>
+void from_columns(const T* columns, int64_t stride, int rows, int cols, T* to, int64_t width) {
+  for_squares<T>(
+      rows, cols,
+      [&](int row, int col, int height, int count, auto whole) __attribute__((always_inline)) {
+        Vec<T> v[kLanes<T>];
+        unrolled<kLanes<T>>([&](auto i) { v[i] = load(columns + (col + i) * stride + row); });
+        transpose_squares<T>(v);
+        T* target = to + row * width + col;
+        unrolled<kLanes<T>>([&](auto i) __attribute__((always_inline)) {
+          if (whole) {
+            store(target, v[i]);
+          } else if (i < height) {
+            store_first(target, v[i], count);
+          }
+          target += width;
+        });
+      });
+}
+
+// The window's first element if its array holds T, and else null.
 template <class T>
 T* direct(const Window& window) {
-  const bool whole = window.rows % kLanes<T> == 0 && window.cols % kLanes<T> == 0;
-  if (!whole || window.dtype != real_dtype(window.dtype)) return nullptr;
+  if (window.dtype != real_dtype(window.dtype)) return nullptr;
   return static_cast<T*>(window.data) + window.top * window.width + window.left;
 }
 
@@ -148,16 +179,13 @@ MONOFAST_INLINE void for_blocks(Chunk chunk, Body&& body) {
 
 template <class T>
 void read_columns(const Window& from, T* columns, int64_t stride) {
+  if (const T* data = direct<T>(from)) {
+    return to_columns(data, from.width, from.rows, from.cols, columns, stride);
+  }
   for_runs(0, from.cols, kChunk, [&](int col, int cols) {
-    const Window part = from.part(0, from.rows, col, cols);
-    if (const T* data = direct<T>(part)) {
-      return transpose(data, part.width, part.rows, cols, columns + col * stride, stride, true);
-    }
-    alignas(64) T padded[kTileRows<T> * kChunk];
-    const int width = round_up(cols, kLanes<T>);
-    read_plain(part, padded, width);
-    std::fill(padded + part.rows * width, padded + round_up(part.rows, kLanes<T>) * width, T{});
-    transpose(padded, width, part.rows, cols, columns + col * stride, stride, true);
+    alignas(64) T converted[kTileRows<T> * kChunk];
+    read_plain(from.part(0, from.rows, col, cols), converted, kChunk);
+    to_columns(converted, kChunk, from.rows, cols, columns + col * stride, stride);
   });
 }
 
@@ -166,12 +194,11 @@ void write_columns(const T* columns, const Window& to, int64_t stride) {
   for_runs(0, to.cols, kChunk, [&](int col, int cols) {
     const Window part = to.part(0, to.rows, col, cols);
     if (T* data = direct<T>(part)) {
-      return transpose(columns + col * stride, stride, cols, part.rows, data, part.width, false);
+      return from_columns(columns + col * stride, stride, to.rows, cols, data, to.width);
     }
-    alignas(64) T padded[kTileRows<T> * kChunk];
-    const int width = round_up(cols, kLanes<T>);
-    transpose(columns + col * stride, stride, cols, part.rows, padded, width, false);
-    write_plain(padded, width, part);
+    alignas(64) T unconverted[kTileRows<T> * kChunk];
+    from_columns(columns + col * stride, stride, to.rows, cols, unconverted, kChunk);
+    write_plain(unconverted, kChunk, part);
   });
 }
 

@@ -89,7 +89,7 @@ class Tower(nn.Sequential):
         """None where a layer must be called: it is hooked or wrapped, or it has no kernel."""
         weights, biases, switches = [], [], []
         layers: list[Any] = [*self._modules.values()]
-        kind: type = SignedLinear
+        kind: Any = SignedLinear
         for layer in layers:
             if type(layer) is not kind or structure.alteration(layer):
                 return None
