@@ -1,5 +1,7 @@
 #include "cpu/switch_tile.h"
 
+#include <unistd.h>
+
 #include "cpu/switch_shuffle.h"
 
 namespace monofast::MONOFAST_ISA::sign_switch {
@@ -74,9 +76,14 @@ __attribute__((noinline)) void write_plain(const T* from, int stride, const Wind
   write_rows(Matrix<T>::view(from, to.rows, to.cols, stride), to.array(), 0, to.rows);
 }
 
-// With a load for every multiply-add, the terms must stay in half of a small L1 cache.
-template <class Term>
-constexpr int kResident = std::min<int>(kChunk, 16384 / sizeof(Term));
+// With a load for every multiply-add, the terms must stay in the L1 cache, with room to spare.
+int resident_bytes() {
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+  static const bool roomy = sysconf(_SC_LEVEL1_DCACHE_SIZE) >= 48 << 10;
+  if (roomy) return 32 << 10;
+#endif
+  return 16 << 10;
+}
 
 // to = sum + (*start, or what `to` held)
 template <int Vectors, class T>
@@ -170,7 +177,7 @@ void gradient_block(const uint64_t* negative, int shift, int count, const Pair<T
 // Calls body(vectors as a constant, offset in the chunk, count) for each resident block of terms.
 template <class Term, class Body>
 MONOFAST_INLINE void for_blocks(Chunk chunk, Body&& body) {
-  for_runs(0, chunk.count, kResident<Term>, [&](int offset, int count) {
+  for_runs(0, chunk.count, resident_bytes() / sizeof(Term), [&](int offset, int count) {
     with_constant<kTileVectors>(chunk.vectors, [&](auto v) { body(v, offset, count); });
   });
 }

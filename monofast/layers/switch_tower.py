@@ -56,11 +56,13 @@ class SignedLinear(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         signs = self._columns.signs
-        constrained = self.in_features - signs.count(0)
-        # Constrained features add up, by their number if correlated and by its root if not. Free
-        # ones start faint, unless they are all there is.
+        free = signs.count(0)
+        constrained = self.in_features - free
+        # Constrained features add up, by their number if correlated and by its root if not.
         size = self._response * max(constrained, 1) ** -0.75
-        faint = (0.7 if constrained else 3.0) / _FREE_SCALE
+        # Free ones start faint, unless they are all there is. Any fainter, and training would stall
+        # on the linear fit.
+        faint = (max(0.35, max(free, 1) ** -0.5) if constrained else 3.0) / _FREE_SCALE
         centres = self.weight.new_tensor([sign * size for sign in signs])
         radii = self.weight.new_tensor([size if sign else faint for sign in signs])
         self.weight.copy_(torch.empty_like(self.weight).uniform_(-1, 1) * radii + centres)
