@@ -39,10 +39,12 @@ def test_compiles_once_for_every_batch_size():
         oracle.assert_matches(found, results(model, model, x), torch.float32)
 
 
-def test_several_towers_compile(model):
+def test_several_towers_compile_for_training_and_inference(model):
     torch.compiler.reset()
     compiled, x = torch.compile(model, fullgraph=True, backend="aot_eager"), torch.randn(2, 5, 4)
     oracle.assert_matches(results(compiled, model, x), results(model, model, x), torch.float32)
+    with torch.no_grad():
+        oracle.assert_matches(compiled(x), model(x), torch.float32)
 
 
 @pytest.mark.parametrize("on_output", [False, True])

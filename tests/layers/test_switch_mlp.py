@@ -173,7 +173,7 @@ def test_a_free_feature_rises_and_falls_and_sets_the_slope_of_a_constrained_one(
     x = torch.rand(1024, 3) * 2 - 1
     y = (x[:, 1] * (1.1 + torch.cos(3 * x[:, 0])) + 2 * x[:, 0] ** 2 - x[:, 2])[:, None]
     model = mf.SwitchMLP({"dose": 1, "age": -1}, (32, 32), feature_names=["site", "dose", "age"])
-    assert fit(model, x, y, 600) < 0.02  # the best sum of one function per feature leaves 0.14
+    assert fit(model, x, y, 600) < 0.02  # the best sum of one function per feature leaves 0.12
     assert_ordered(model, x)
 
 
@@ -194,7 +194,7 @@ def test_twelve_layers_of_256_train_with_plain_adam():
     x = torch.randn(1024, 4)
     y = (torch.tanh(3 * x[:, 0]) + x[:, 1].relu() - torch.sigmoid(4 * x[:, 2] + x[:, 3]))[:, None]
     model = mf.SwitchMLP([1, 1, -1, 0], [256] * 12)
-    assert fit(model, x, y, 300, 1e-3) < 0.05  # a linear fit leaves 0.25
+    assert fit(model, x, y, 300, 1e-3) < 0.05  # a linear fit leaves about 0.2
 
 
 @pytest.mark.parametrize(
