@@ -15,6 +15,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# cuBLAS may otherwise round partial sums to half precision, and so move them across a kink.
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
 TARGETS = [*native.instruction_sets(), *(["cuda"] if torch.cuda.is_available() else [])]
 if emulator.ACTIVE:
     TARGETS = ["emulated"]

@@ -185,13 +185,10 @@ void run_backward(const Context& context, const Jacobian& jacobian, Backward& jo
   packing.clear(network.layers[0].grad_weight, network.layers[0].out * network.inputs());
 
   Scratch scratch;
-  reserve_packed(scratch, packing, network.dtype);
   gradients.reserve(scratch, grid.blocks);
-  scratch.allocate(context);
+  pack(context, network.dtype, packing, scratch);
   job.space.packed = packing.packed;
   job.sums = gradients.partial;
-
-  pack(context, network.dtype, packing);
   with_arithmetic(network.dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, jacobian_backward_kernel<decltype(arithmetic)>, grid, job);
   });

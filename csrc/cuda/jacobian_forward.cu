@@ -212,12 +212,9 @@ void run_forward(const Context& context, const Jacobian& jacobian, Forward& job,
   const int64_t cells = int64_t{groups} * job.constraints.count;
 
   Scratch scratch;
-  reserve_packed(scratch, packing, dtype);
   scratch.reserve(job.sums.parts, cells * job.sums.parts_per_group);
-  scratch.allocate(context);
+  pack(context, dtype, packing, scratch);
   job.space.packed = packing.packed;
-
-  pack(context, dtype, packing);
   with_arithmetic(dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, jacobian_forward_kernel<decltype(arithmetic)>, grid, job);
   });

@@ -32,7 +32,14 @@ __global__ void __launch_bounds__(kBlockSize) pack_kernel(const __grid_constant_
 
 }  // namespace
 
-void pack(const Context& context, DType dtype, const Packing& packing) {
+void pack(const Context& context, DType dtype, Packing& packing, Scratch scratch) {
+  const int per_block =
+      dtype == DType::kFloat32 ? kVectorsPerBlock<float> : kVectorsPerBlock<uint16_t>;
+  scratch.reserve(packing.packed.weights, packing.weights.blocks() * per_block);
+  scratch.reserve(packing.packed.biases, packing.biases.blocks() * kVectorsPerBlock<float>);
+  scratch.reserve(packing.signs, packing.signed_matrix.blocks() * kSignWords);
+  scratch.allocate(context);
+
   const int blocks =
       packing.weights.blocks() + packing.biases.blocks() + packing.signed_matrix.blocks();
   with_arithmetic(dtype, context.allow_tf32, [&](auto arithmetic) {

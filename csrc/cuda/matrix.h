@@ -86,15 +86,7 @@ struct Packing {
   }
 };
 
-// Makes room in `scratch` for the packed weights.
-inline void reserve_packed(Scratch& scratch, Packing& packing, DType dtype) {
-  const int per_block =
-      dtype == DType::kFloat32 ? kVectorsPerBlock<float> : kVectorsPerBlock<uint16_t>;
-  scratch.reserve(packing.packed.weights, packing.weights.blocks() * per_block);
-  scratch.reserve(packing.packed.biases, packing.biases.blocks() * kVectorsPerBlock<float>);
-  scratch.reserve(packing.signs, packing.signed_matrix.blocks() * kSignWords);
-}
-
-void pack(const Context& context, DType dtype, const Packing& packing);
+// Allocates `scratch` with room for the packed arrays added, and fills those.
+void pack(const Context& context, DType dtype, Packing& packing, Scratch scratch = {});
 
 }  // namespace monofast::cuda

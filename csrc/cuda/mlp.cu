@@ -83,12 +83,8 @@ void run_forward(const Context& context, const MlpForward& request) {
   job.space.layout.mask_words = 0;
   const Grid grid = plan_grid(context, dtype, job.space.layout.needs(), job);
 
-  Scratch scratch;
-  reserve_packed(scratch, packing, dtype);
-  scratch.allocate(context);
-  job.space.packed = packing.packed;
-
   pack(context, dtype, packing);
+  job.space.packed = packing.packed;
   with_arithmetic(dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, mlp_forward_kernel<decltype(arithmetic)>, grid, job);
   });
@@ -107,13 +103,10 @@ void run_backward(const Context& context, const MlpBackward& request) {
   const Grid grid = plan_grid(context, dtype, backward_needs(job.space.layout), job);
 
   Scratch scratch;
-  reserve_packed(scratch, packing, dtype);
   gradients.reserve(scratch, grid.blocks);
-  scratch.allocate(context);
+  pack(context, dtype, packing, scratch);
   job.space.packed = packing.packed;
   job.sums = gradients.partial;
-
-  pack(context, dtype, packing);
   with_arithmetic(dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, mlp_backward_kernel<decltype(arithmetic)>, grid, job);
   });

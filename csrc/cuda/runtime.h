@@ -53,9 +53,10 @@ void launch(const Context& context, void (*kernel)(Parameters), const Grid& grid
   const DeviceGuard guard(context.device);
   prepare_launch(context.device, reinterpret_cast<const void*>(kernel), grid);
   void* arguments[] = {const_cast<Parameters*>(&parameters)};
-  check(cudaLaunchKernel(kernel, dim3(static_cast<unsigned>(grid.blocks)), dim3(grid.threads),
-                         arguments, grid.shared_bytes,
-                         reinterpret_cast<cudaStream_t>(context.stream)),
+  using Kernel = void(Parameters);  // which CUDA 12 cannot deduce
+  check(cudaLaunchKernel<Kernel>(kernel, dim3(static_cast<unsigned>(grid.blocks)),
+                                 dim3(grid.threads), arguments, grid.shared_bytes,
+                                 reinterpret_cast<cudaStream_t>(context.stream)),
         "launch a kernel");
 }
 

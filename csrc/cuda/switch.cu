@@ -213,14 +213,10 @@ void run_forward(const Context& context, const SwitchForward& job) {
   packing.weights.add(Matrix::whole(layer.weight, layer.out, layer.in));
   packing.biases.add(Matrix::whole(layer.bias, layer.out, 1));
 
-  Scratch scratch;
-  reserve_packed(scratch, packing, layer.dtype);
-  scratch.allocate(context);
+  pack(context, layer.dtype, packing);
   pass.weights = {packing.packed.weights, layer.in, layer.out};
   if (layer.bias) pass.weights.bias = packing.packed.biases;
   pass.result = job.y;
-
-  pack(context, layer.dtype, packing);
   with_arithmetic(layer.dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, switch_forward_kernel<decltype(arithmetic)>, grid, pass);
   });
@@ -239,16 +235,13 @@ void run_backward(const Context& context, const SwitchBackward& job) {
   pass.grad_bias = gradients.results.add(Matrix::whole(job.grad_bias, layer.out, 1));
 
   Scratch scratch;
-  reserve_packed(scratch, packing, layer.dtype);
   gradients.reserve(scratch, grid.blocks);
-  scratch.allocate(context);
+  pack(context, layer.dtype, packing, scratch);
   pass.weights = {packing.packed.weights, layer.out, layer.in};
   pass.result = job.grad_x;
   pass.upstream = job.upstream;
   pass.signs = reinterpret_cast<const uint8_t*>(packing.signs);
   pass.sums = gradients.partial;
-
-  pack(context, layer.dtype, packing);
   with_arithmetic(layer.dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, switch_backward_kernel<decltype(arithmetic)>, grid, pass);
   });

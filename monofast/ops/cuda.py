@@ -5,6 +5,7 @@ import importlib
 import operator
 import warnings
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,15 +38,9 @@ class CudaEngine(Engine):
 
 
 @torch.compiler.assume_constant_result
-def _takes(
-    engine: CudaEngine,
-    kernel: str,
-    device: int,
-    dtype: torch.dtype,
-    widths: tuple[int, ...],
-    n_features: int,
-) -> bool:
-    return _decide(engine, kernel, device, dtype, widths, n_features)
+def _takes(*question: Any) -> bool:
+    """`_decide` behind a plain function, since Dynamo would trace through its cache."""
+    return _decide(*question)
 
 
 @functools.lru_cache(maxsize=1024)

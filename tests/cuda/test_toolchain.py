@@ -24,6 +24,7 @@ PRODUCTS = {
     "8BFloat16": "HMMA.16816.F32.BF16",
     "7Float16": "HMMA.16816.F32",
 }
+default_build = pytest.mark.skipif("TORCH_CUDA_ARCH_LIST" in os.environ, reason="other cards")
 
 
 def tool(name):
@@ -36,12 +37,13 @@ def cuobjdump(*options):
     return subprocess.check_output(command, text=True, env=os.environ | {"PATH": TOOLS})
 
 
-@pytest.mark.skipif("TORCH_CUDA_ARCH_LIST" in os.environ, reason="not the default build")
+@default_build
 def test_built_for_ampere_hopper_and_later():
     assert set(re.findall(r"sm_\d+", cuobjdump("--list-elf"))) == {"sm_80", "sm_90"}
     assert set(re.findall(r"sm_\d+", cuobjdump("--list-ptx"))) == {"sm_90"}
 
 
+@default_build
 def test_no_kernel_spills_or_declares_shared_memory():
     pattern = r"Function (\S+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)"
     usage = re.findall(pattern, cuobjdump("--dump-resource-usage"))

@@ -101,11 +101,16 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 namespace shim {
 cudaError_t launch(const void* kernel, dim3 grid, dim3 block, size_t shared, cudaStream_t stream,
                    const std::function<void()>& body);
-}
 
 template <class Parameters>
-cudaError_t cudaLaunchKernel(void (*kernel)(Parameters), dim3 grid, dim3 block, void** arguments,
-                             size_t shared, cudaStream_t stream) {
+void call(void (*kernel)(Parameters), void* parameters) {
+  kernel(*static_cast<Parameters*>(parameters));
+}
+}  // namespace shim
+
+template <class Kernel>
+cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** arguments, size_t shared,
+                             cudaStream_t stream) {
   return shim::launch(reinterpret_cast<const void*>(kernel), grid, block, shared, stream,
-                      [=] { kernel(*static_cast<Parameters*>(arguments[0])); });
+                      [=] { shim::call(kernel, arguments[0]); });
 }

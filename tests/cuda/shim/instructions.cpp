@@ -1,5 +1,6 @@
 // The instructions that a whole warp executes together, and the 16-bit formats.
 #include "cuda/ptx.h"
+#include "jobs/half.h"
 #include "layouts.h"
 
 namespace shim {
@@ -93,14 +94,13 @@ void multiply(void* const* operands, Site) {
 }  // namespace
 
 uint16_t narrow(Format format, float value) {
-  if (format == Format::kFloat16) return __builtin_bit_cast(uint16_t, static_cast<_Float16>(value));
-  const uint32_t bits = __float_as_uint(value);
-  return isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  if (format == Format::kFloat16) return monofast::to_float16(value);
+  return monofast::to_bfloat16(value);
 }
 
 float widen(Format format, uint32_t bits) {
-  if (format == Format::kFloat16) return __builtin_bit_cast(_Float16, static_cast<uint16_t>(bits));
-  if (format == Format::kBFloat16) return __uint_as_float(bits << 16);
+  if (format == Format::kFloat16) return monofast::from_float16(bits);
+  if (format == Format::kBFloat16) return monofast::from_bfloat16(bits);
   if (bits & 0x1fff && !isnan(__uint_as_float(bits))) fail("a TF32 operand was not rounded");
   return __uint_as_float(bits);
 }
