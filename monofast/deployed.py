@@ -1,35 +1,68 @@
 """Evaluates a module as it will be deployed, in the middle of training."""
 
-import contextlib
-from collections.abc import Iterator
+import threading
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+# A scope edits modules that threads may share, and code inside it edits torch's global settings.
+_ONE_AT_A_TIME = threading.RLock()
 
 
-@contextlib.contextmanager
-def as_deployed(model: Any) -> Iterator[None]:
+class as_deployed:
     """Turns dropout off and puts batch norm on its running statistics; a callable is left alone.
 
     The flags are set directly, since an overridden `train()` may do more, such as merge adapters.
+    The scope can be entered again later, and then shows the statistics that it showed first.
     """
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    training = [module for module in modules if module.training]
-    # Batch norm saves its statistics for backward, and a later training pass would overwrite them.
-    statistics = [
-        (module._buffers, name, buffer)
-        for module in training
-        for name, buffer in module._buffers.items()
-        if buffer is not None and buffer.ndim <= 1
-    ]
-    try:
-        for module in training:
-            module.__dict__["training"] = False
-        for buffers, name, buffer in statistics:
-            buffers[name] = buffer.clone()
-        yield
-    finally:
-        for module in training:
-            module.__dict__["training"] = True
-        for buffers, name, buffer in statistics:
+
+    def __init__(self, model: Any) -> None:
+        self.modules = _modules_of(model) if isinstance(model, nn.Module) else []
+        self._copies: dict[tuple[int, str], Tensor] = {}
+
+    def __enter__(self) -> None:
+        self._locked = not is_compiling() and _ONE_AT_A_TIME.acquire()
+        self._training: list[dict[str, Any]] = []
+        self._statistics: list[tuple[dict[str, Any], str, Tensor]] = []
+        try:
+            for index, module in enumerate(self.modules):
+                state = module.__dict__
+                if state["training"]:
+                    state["training"] = False
+                    self._training.append(state)
+                if state["_buffers"]:
+                    self._copy_statistics(index, state["_buffers"])
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        for state in self._training:
+            state["training"] = True
+        for buffers, name, buffer in self._statistics:
             buffers[name] = buffer
+        if self._locked:
+            _ONE_AT_A_TIME.release()
+
+    def _copy_statistics(self, index: int, buffers: dict[str, Any]) -> None:
+        """Batch norm saves its buffers for backward, and a later training pass overwrites them."""
+        for name, buffer in list(buffers.items()):
+            if buffer is not None and buffer.ndim <= 1:
+                if (index, name) not in self._copies:
+                    self._copies[index, name] = buffer.clone()
+                self._statistics.append((buffers, name, buffer))
+                buffers[name] = self._copies[index, name]
+
+
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()`, without the names that make it four times as slow."""
+    if is_compiling():
+        return list(model.modules())
+    found, seen = [model], {model}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found

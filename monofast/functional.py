@@ -13,8 +13,8 @@ from monofast.ops import backend, reference
 from monofast.ops.chain import as_rows, check_floating
 from monofast.ops.hinge import Margin, chain_hinge, read_margin
 from monofast.ops.partials import chain_partials
-from monofast.ops.table import Table
-from monofast.spec import Monotone, declared_sizes, parse_monotone, select_features
+from monofast.ops.table import read_table
+from monofast.spec import Monotone, declared_sizes, select_features
 from monofast.structure import read_mlp
 
 
@@ -37,8 +37,8 @@ def input_partials(
     if not isinstance(chain, str):
         return chain_partials(chain, x, columns)
     index = backend.constant(tuple(columns), torch.int32, x.device)
-    partials, _ = general.jacobian(model, as_rows(x), index)
-    return partials.reshape(*x.shape[:-1], *partials.shape[1:])
+    partials, y = general.jacobian(model, as_rows(x), index)
+    return partials.to(x.dtype).reshape(*x.shape[:-1], y.shape[1], len(columns))
 
 
 def monotone_hinge(
@@ -61,13 +61,12 @@ def monotone_hinge(
     check_floating(x, "x")
     # The outputs can be counted only after the model has run, and the features are needed before.
     assumed = declared_sizes(monotone)[1] or 1
-    constraints = parse_monotone(monotone, x.shape[-1], assumed, feature_names)
-    table = Table.of(constraints, assumed, x.dtype, x.device)
+    table = read_table(monotone, x, (x.shape[-1], assumed), feature_names)
     partials, y = general.jacobian(model, as_rows(x), table.features)
     if y.shape[1] != assumed:
-        constraints = parse_monotone(monotone, x.shape[-1], y.shape[1], feature_names)
-        table = Table.of(constraints, y.shape[1], x.dtype, x.device)
-    return reference.hinge(partials, table, table.signs, read_margin(t, table))[0]
+        table = read_table(monotone, x, (x.shape[-1], y.shape[1]), feature_names)
+    values = reference.excess(partials, table, table.signs, read_margin(t, table))
+    return reference.mean_over_rows(values)
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class Path:
 
 def which_path(model: Model, x: Tensor | None = None) -> Path:
     """Which path `model` gets, and why. The backend can depend on the number of rows in `x`."""
-    chain = read_mlp(model)
+    chain = read_mlp(model, gather=False)
     if isinstance(chain, str):
         return Path(False, "autograd", chain)
     if x is None:

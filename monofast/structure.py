@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as module_globals
 
-from monofast.ops.chain import Chain
+from monofast import sharded
+from monofast.ops.chain import Chain, check_floating
 
 CONTAINERS: set[type] = {nn.Sequential}
 """Exact types that call their children in order."""
@@ -101,7 +102,9 @@ def leaves(container: nn.Module) -> list[Any]:
 
 def unwrap(model: Any) -> Any:
     """The module inside `torch.compile` and DDP, neither of which can be differentiated twice."""
-    while isinstance(model, nn.Module) and not (model._forward_hooks or model._forward_pre_hooks):
+    while isinstance(model, nn.Module) and type(model) not in CONTAINERS:
+        if model._forward_hooks or model._forward_pre_hooks:
+            break
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
         elif "_orig_mod" in model._modules:
@@ -111,8 +114,11 @@ def unwrap(model: Any) -> Any:
     return model
 
 
-def read_mlp(model: Any) -> Chain | str:
-    """The deployed `model` as a chain, or the reason why it is not a plain MLP."""
+def read_mlp(model: Any, gather: bool = True) -> Chain | str:
+    """The deployed `model` as a chain, or the reason why it is not a plain MLP.
+
+    Sharded weights are gathered, which every rank must do; without `gather` they are only shapes.
+    """
     if type(model) not in CONTAINERS:
         model = unwrap(model)
     if not isinstance(model, nn.Module):
@@ -123,6 +129,8 @@ def read_mlp(model: Any) -> Chain | str:
     opened = type(model) in CONTAINERS and alteration(model) is None
     for layer in leaves(model) if opened else [model]:
         if (problem := run.append(layer, deployed=True)) is not None:
+            if sharded.is_sharded(model):
+                return _read_sharded(model, gather)
             return f"{type(layer).__name__} {problem}"
     if not run.weights:
         return "the model has no Linear layer"
@@ -136,6 +144,24 @@ def read_mlp(model: Any) -> Chain | str:
         run.biases.append(None)
         run.slopes.append(1.0)
     return run.chain()
+
+
+@torch.compiler.disable
+def _read_sharded(model: nn.Module, gather: bool) -> Chain | str:
+    with sharded.Whole(model, gather=False).in_place():
+        chain = read_mlp(model)
+    if gather and not isinstance(chain, str):
+        with sharded.Whole(model).in_place():
+            chain = read_mlp(model)
+    return chain if isinstance(chain, str) else GatheredChain(*chain)
+
+
+class GatheredChain(Chain):
+    """A chain whose weights were gathered from shards."""
+
+    def penalty_rows(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        check_floating(x, "x")  # FSDP's mixed precision gives it another dtype than the shards'
+        return super().penalty_rows(x.to(self.parameters[0].dtype))
 
 
 def _identity(weight: Tensor, dim: int) -> Tensor:

@@ -156,8 +156,8 @@ def launch_anywhere(kernel: str, like: Tensor, *arguments: Any, writes: Sequence
 def registered(*mutates: str) -> Callable[[_Kernel], _Kernel]:
     """Registers a function that allocates results and calls `launch` as `torch.ops.monofast.*`.
 
-    The function serves as its own fake kernel. Only compiled code goes through the dispatcher,
-    which costs more than a small kernel does.
+    The function serves as its own fake kernel. The dispatcher costs more than a small kernel does,
+    so only compiled code goes through it, and code under a dispatch mode, which must see each op.
     """
 
     def register(function: _Kernel) -> _Kernel:
@@ -168,7 +168,9 @@ def registered(*mutates: str) -> Callable[[_Kernel], _Kernel]:
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            return overload(*arguments) if is_compiling() else function(*arguments)
+            if is_compiling() or torch._C._len_torch_dispatch_stack() > 0:
+                return overload(*arguments)
+            return function(*arguments)
 
         return cast(_Kernel, call)
 

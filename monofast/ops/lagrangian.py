@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from monofast.ops import backend
-from monofast.ops.cpu import native
 
 
 @backend.registered()
@@ -112,9 +111,3 @@ class Lagrangian(backend.Function):
         if backend.backward_needs_reference(upstream):
             grad = upstream * ctx.record[3]
         return grad, None, None, None
-
-
-def empty_ledger(cells: int, outputs: int, inputs: int) -> tuple[Tensor, int]:
-    """A ledger with nothing in it, and how many of its entries are sums; the rest are maxima."""
-    sums, maxima = native.ledger_sizes(cells, outputs, inputs)
-    return torch.tensor([0.0] * sums + [-torch.inf] * maxima), sums

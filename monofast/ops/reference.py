@@ -52,18 +52,26 @@ def jacobian(chain: Chain, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]
     return partials + poison(x, y) + zero_of([x, *chain.biases]).to(partials.dtype), y
 
 
+def excess(partials: Tensor, table: Table, gain: Tensor, t: Tensor) -> Tensor:
+    """`[t − gain·partial]₊` as `[rows, constraints]`, or `[groups, ...]` for a matrix `t`."""
+    partials = partials if partials.ndim == 2 else partials.flatten(1)
+    if partials.shape[1] != table.n_constraints:
+        partials = partials.index_select(1, table.positions)
+    if t.ndim == 2:
+        partials, t = partials.unflatten(0, (len(t), len(partials) // len(t))), t.unsqueeze(1)
+    total = partials.detach().sum(-2, keepdim=True, dtype=t.dtype)
+    t = t + (total - total)  # an infinite slope becomes NaN
+    return torch.addcmul(t, partials, gain, value=-1).relu_()
+
+
+def mean_over_rows(values: Tensor) -> Tensor:
+    return values.mean(-2) if values.shape[-2] else values.sum(-2)
+
+
 def hinge(partials: Tensor, table: Table, gain: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
     """The mean hinge and the share of active rows, for each row of `t` and its group of rows."""
-    groups, count = t.shape[0] if t.ndim == 2 else 1, t.shape[-1]
-    rows = partials.shape[0] // groups
-    slopes = partials.flatten(1).index_select(1, table.positions).to(t.dtype) * gain
-    slopes = slopes.reshape(groups, rows, count)
-    gap = (
-        t.unsqueeze(-2) - slopes + (slopes.detach() - slopes.detach())
-    )  # an infinite slope becomes NaN
-    active = (~(gap <= 0)).to(t.dtype)
-    mean, share = (values.sum(1).view(t.shape) / max(rows, 1) for values in (F.relu(gap), active))
-    return mean, share
+    values = excess(partials, table, gain, t)
+    return mean_over_rows(values), mean_over_rows((values != 0).to(t.dtype))
 
 
 def poison(x: Tensor, y: Tensor) -> Tensor:

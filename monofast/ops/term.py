@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -41,6 +42,11 @@ def staged_term(
     term: Term, evaluate: Hinges, x: Tensor, probes: Tensor | None, box_decay: float
 ) -> Tensor:
     """The term of any model on the rows `x`, with `probes` in place of the drawn ones."""
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        raise RuntimeError(
+            "a MonotoneConstraint records its backward passes, which torch.func and torch.jit "
+            "cannot carry; monotone_hinge has no state, and works under torch.func"
+        )
     drawn, extent, gain = draw_probes(
         x,
         term.box,

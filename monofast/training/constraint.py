@@ -1,30 +1,31 @@
 """The chance constraint on a model's input partials."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from monofast import general
+from monofast import general, sharded
 from monofast.bounds import Bounds, read_bounds
 from monofast.general import Model
 from monofast.ops import backend, reference
-from monofast.ops.chain import as_rows, check_floating
+from monofast.ops.chain import Chain, as_rows, check_floating
 from monofast.ops.engine import real_dtype
-from monofast.ops.lagrangian import empty_ledger
-from monofast.ops.table import Table
 from monofast.ops.term import Term, chain_term, staged_term
 from monofast.spec import Monotone, parse_monotone, read_feature_names
 from monofast.structure import read_mlp
 from monofast.training import settings
+from monofast.training.state import ConstraintState
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
 _FIRST_T = 1e-4  # a learned t until the first step has measured the output's spread
 _EMBEDDING_DECAY = 0.01
 
 
-class MonotoneConstraint(nn.Module):
+class MonotoneConstraint(ConstraintState):
     """The Lagrangian term `Σ mu·(mean[t − slope]₊ − alpha·t)`, to be added to the loss.
 
     A slope is a signed partial times the width of the box in that feature. Where the bracket is not
@@ -49,6 +50,8 @@ class MonotoneConstraint(nn.Module):
         box_decay: The fraction by which the range of each free column shrinks toward the batch's,
             per step. By default 0.01 for a batch that requires grad, as an embedding does, else 0.
         seed: For the probes, which also depend on the step and on the batch.
+        process_group: The ranks that keep this constraint identical, or False for none. By default
+            they are those over which DDP or FSDP2 trains the model, if either does.
 
     Attributes:
         mu: The multipliers, `[sources, constraints]`.
@@ -56,12 +59,6 @@ class MonotoneConstraint(nn.Module):
         box: The low and the high end of each column, `[2, features]`.
     """
 
-    mu: Tensor
-    t: Tensor
-    box: Tensor
-    pinned: Tensor
-    output_scale: Tensor
-    counter: Tensor
     model: Model
 
     def __init__(
@@ -81,45 +78,33 @@ class MonotoneConstraint(nn.Module):
         dual_lr: float | None = None,
         box_decay: float | None = None,
         seed: int = 0,
+        process_group: "ProcessGroup | Literal[False] | None" = None,
     ) -> None:
-        super().__init__()
         if not callable(model):
             raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
         if t_lr is not None and t is None:
             raise ValueError("t_lr needs t, the margin's first and least value")
+        inputs, outputs = settings.model_sizes(
+            model, monotone, feature_names, in_features, out_features
+        )
+        self._t_given = settings.positive_or_zero(t, "t")
+        parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        super().__init__(
+            parse_monotone(monotone, inputs, outputs, feature_names),
+            outputs,
+            settings.source_codes(sources),
+            self._t_given or _FIRST_T,
+            read_bounds(bounds, inputs, read_feature_names(feature_names, inputs)),
+            settings.integer(seed, "seed", -(2**63), 2**63 - 1),
+            like=next((p for p in parameters if p.is_floating_point()), torch.empty(0)),
+        )
         self.__dict__["model"] = model
         self.alpha = settings.fraction(alpha, "alpha")
         self.n_probes = settings.integer(n_probes, "n_probes", 1, 2**28)
         self.box_decay = None if box_decay is None else settings.fraction(box_decay, "box_decay")
-        self._sources = settings.source_codes(sources)
         self._dual_lr = settings.positive_or_zero(dual_lr, "dual_lr")
-        self._t_given = settings.positive_or_zero(t, "t")
         self._t_lr = settings.positive_or_zero(t_lr, "t_lr")
-        inputs, outputs = settings.model_sizes(
-            model, monotone, feature_names, in_features, out_features
-        )
-        self.in_features, self.out_features = inputs, outputs
-        self.constraints = parse_monotone(monotone, inputs, outputs, feature_names)
-        box = read_bounds(bounds, inputs, read_feature_names(feature_names, inputs))
-
-        shape = (len(self._sources), len(self.constraints))
-        real: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
-        state = {
-            "format_version": torch.tensor(FORMAT_VERSION),
-            "constrained": torch.tensor(self.constraints, dtype=torch.int64).view(-1, 3),
-            "source_kinds": torch.tensor(self._sources),
-            "mu": torch.zeros(shape, **real),
-            "t": torch.full(shape, self._t_given or _FIRST_T, **real),
-            "box": box,
-            "pinned": box[0].isfinite().to(torch.uint8),
-            "output_scale": torch.zeros(2, outputs, **real),
-            "counter": torch.tensor([settings.integer(seed, "seed", -(2**63), 2**63 - 1), 0]),
-        }
-        for name, tensor in state.items():
-            self.register_buffer(name, tensor)
-        parameters = model.parameters() if isinstance(model, nn.Module) else ()
-        like = next((p for p in parameters if p.is_floating_point()), torch.empty(0))
-        self._place(like.device, real_dtype(like.dtype))
+        self.process_group = settings.process_group(process_group)
 
     def forward(self, x: Tensor, probes: Tensor | None = None) -> Tensor:
         """The term for the batch `x`, which is detached.
@@ -146,8 +131,10 @@ class MonotoneConstraint(nn.Module):
             probes = self._read_probes(probes, x)
         if (x.device, real_dtype(x.dtype)) != self._placement:
             self._follow(x)
+            if x.is_meta:
+                return self._nothing(chain, x)
         if not self.constraints or x.numel() == 0 or (probes is not None and len(probes) == 0):
-            return self._nothing()
+            return self._nothing(chain, x)
 
         state: dict[str, Any] = self._buffers
         table = self._table
@@ -158,7 +145,7 @@ class MonotoneConstraint(nn.Module):
             state["pinned"],
             state["output_scale"],
             state["counter"],
-            self._ledger,
+            self.ledger.values,
             table.features,
             table.slots,
             table.columns,
@@ -197,20 +184,26 @@ class MonotoneConstraint(nn.Module):
             raise ValueError(f"x is on device {x.device}, but probes is on {probes.device}")
         return probes.detach().flatten(0, 1).to(x.dtype)
 
-    def _nothing(self) -> Tensor:
-        """A zero on which `backward` works."""
-        self._excused = True
-        parameters = self.model.parameters() if isinstance(self.model, nn.Module) else ()
-        trained = [p.flatten() for p in parameters if p.requires_grad]
-        return reference.zero_of([self.output_scale, *trained]).to(self.mu.dtype)
+    def _nothing(self, chain: Chain | str, x: Tensor) -> Tensor:
+        """A zero whose backward pass meets the other ranks' in each of their collectives."""
+        self.ledger.excused = True
+        trained: Sequence[Tensor | None] = ()
+        if not isinstance(chain, str):
+            trained = chain.parameters
+        elif self.constraints and sharded.is_sharded(self.model):
+            trained = general.jacobian(self.model, x[:0], self._table.features)[:1]
+        elif isinstance(self.model, nn.Module):
+            trained = [p.flatten() for p in self.model.parameters() if not sharded.is_shard(p)]
+        return reference.zero_of([x, *trained]).to(self.mu.dtype)
 
     def step(self, found_inf: Tensor | None = None) -> bool:
-        """Commits the backward passes since the last step; returns whether there were any."""
-        recorded = self._excused or self._ledger._version != self._clean_version
+        """Commits this rank's backward passes since the last step; says whether there were any."""
+        ledger = self.ledger
+        recorded = ledger.close()
         if self.constraints:
             state: dict[str, Any] = self._buffers
             written = (
-                self._ledger,
+                ledger.values,
                 state["mu"],
                 state["t"],
                 state["output_scale"],
@@ -218,7 +211,7 @@ class MonotoneConstraint(nn.Module):
                 state["counter"],
             )
             if found_inf is not None:
-                found_inf = found_inf.to(self._ledger.device, torch.float32)
+                found_inf = found_inf.to(ledger.values.device, torch.float32)
             backend.launch_anywhere(
                 "dual_step",
                 *written,
@@ -232,18 +225,8 @@ class MonotoneConstraint(nn.Module):
                 self._t_lr,
                 writes=written,
             )
-        self._mark_clean()
+        ledger.mark_empty()
         return recorded or not self.constraints
-
-    def discard(self) -> None:
-        """Forgets the backward passes since the last step, as `zero_grad` forgets gradients."""
-        if self._ledger._version != self._clean_version:
-            self._ledger[: self._ledger_sums] = 0
-            self._ledger[self._ledger_sums :] = -torch.inf
-            self._mark_clean()
-
-    def _mark_clean(self) -> None:
-        self.__dict__.update(_clean_version=self._ledger._version, _excused=False)
 
     @torch.compiler.disable
     def _follow(self, x: Tensor) -> None:
@@ -251,62 +234,11 @@ class MonotoneConstraint(nn.Module):
         general.check_placement(self.model, x)
         self._place(x.device, real_dtype(x.dtype))
 
-    def _place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Moves the state, and builds beside it what is derived and not saved."""
-        if device.type == "meta":  # the state has values even before the model does
-            device = torch.device("cpu")
-        with torch.inference_mode(False):
-            for name, buffer in self.named_buffers():
-                self._buffers[name] = buffer.to(
-                    device, dtype if buffer.is_floating_point() else buffer.dtype
-                )
-            self._table = Table.of(self.constraints, self.out_features, dtype, device)
-            constrained = {feature for _, feature, _ in self.constraints}
-            free = [feature not in constrained for feature in range(self.in_features)]
-            self._free = torch.tensor(free, dtype=torch.uint8, device=device)
-            self._outputs = self.get_buffer("constrained")[:, 0].to(torch.int32).contiguous()
-            ledger, self._ledger_sums = empty_ledger(
-                self.mu.numel(), self.out_features, self.in_features
-            )
-            self._ledger = ledger.to(device, dtype)
-        self._placement = self._ledger.device, dtype
-        self._mark_clean()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MonotoneConstraint":
-        # `.to()` and its kin: half precision would lose the small steps of t and mu.
-        like = fn(self.mu)
-        if (like.device, real_dtype(like.dtype)) != (self.mu.device, self.mu.dtype):
-            self._place(like.device, real_dtype(like.dtype))
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._place(self.mu.device, self.mu.dtype)
-
-    def check_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
-        """Raises if `state` was saved by a constraint that means something else."""
-        version = state.get(prefix + "format_version")
-        if version is not None and int(version) != FORMAT_VERSION:
-            raise ValueError(
-                f"the saved constraint has format version {int(version)}, and this monofast reads "
-                f"version {FORMAT_VERSION}"
-            )
-        for name, own in self.named_buffers():
-            saved = state.get(prefix + name, own)
-            identifies = name in ("constrained", "source_kinds")
-            if saved.shape != own.shape or (identifies and saved.tolist() != own.tolist()):
-                found, expected = (t.tolist() if identifies else [*t.shape] for t in (saved, own))
-                raise ValueError(
-                    f"the saved state is for other constraints: its {name} is {found}, "
-                    f"not {expected}"
-                )
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *arguments: Any
-    ) -> None:
-        self.check_state_dict(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self.discard()
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        if self.process_group is not False:  # a group belongs to its process
+            state["process_group"] = None
+        return state
 
     def extra_repr(self) -> str:
         sources = tuple(settings.SOURCES[code] for code in self._sources)

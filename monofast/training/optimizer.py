@@ -4,9 +4,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
+from monofast.sharded import in_process_group
 from monofast.training.constraint import MonotoneConstraint
+from monofast.training.replicas import Replicas
 
 # Distributed checkpoints drop unknown top-level keys, and keep what the first group holds.
 _STATE_KEY = "monofast_constraints"
@@ -25,12 +31,14 @@ class PrimalDual(Optimizer):
     """Steps `optimizer`, and then `t` and `mu` of each constraint.
 
     The dual step uses the forward passes that have been backpropagated since the last step, so it
-    costs no second pass; several are averaged with the weights that they had in the loss.
+    costs no second pass; several are averaged with the weights that they had in the loss. Under DDP
+    and FSDP2 so are the ranks', by one collective.
     """
 
     param_groups = _of_inner("param_groups")
     state = _of_inner("state")
     defaults = _of_inner("defaults")
+    _replicas: Replicas | None = None  # found at the first step, when any wrapping has been done
 
     def __init__(self, optimizer: Optimizer, *constraints: MonotoneConstraint) -> None:
         # Optimizer.__init__ is left out: the groups, state and hooks are the wrapped optimizer's.
@@ -64,6 +72,21 @@ class PrimalDual(Optimizer):
     def __repr__(self) -> str:
         return f"PrimalDual({', '.join(map(repr, (self.optimizer, *self.constraints)))})"
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler.step` reads this, and if it is false skips a step by not calling `step`.
+
+        That is the only sign of a skipped step, whose passes must not count toward the next one.
+        """
+        supported = getattr(self.optimizer, "_step_supports_amp_scaling", False)
+        if not supported:
+            self._set_ledgers_aside()
+        return supported
+
+    def _set_ledgers_aside(self) -> None:
+        for constraint in self.constraints:
+            constraint.ledger.set_aside()
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         inner = self.optimizer
         scaling = {
@@ -71,18 +94,46 @@ class PrimalDual(Optimizer):
         }
         inner.__dict__.update(scaling)
         try:
-            loss = inner.step() if closure is None else inner.step(closure)
+            loss = inner.step() if closure is None else inner.step(self._last_counts(closure))
         finally:
             for name in scaling:
                 del inner.__dict__[name]
-        recorded = [constraint.step(scaling.get("found_inf")) for constraint in self.constraints]
-        if not all(recorded):
+        if is_compiling():
+            torch.compiler.disable(self._step_constraints)(scaling.get("found_inf"))
+        else:
+            self._step_constraints(scaling.get("found_inf"))
+        return loss
+
+    def _last_counts(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """`closure`, of whose evaluations only the last one reaches the dual step."""
+        evaluated = False
+
+        def evaluate() -> Any:
+            nonlocal evaluated
+            if evaluated:  # the first may complete a batch that was being accumulated
+                self._set_ledgers_aside()
+            evaluated = True
+            return closure()
+
+        return evaluate
+
+    def _step_constraints(self, found_inf: Tensor | None) -> None:
+        used = True
+        if in_process_group():
+            for constraint in self.constraints:
+                used &= constraint.ledger.close() or not constraint.constraints
+            if self._replicas is None or self._replicas.world is not dist.group.WORLD:
+                self._replicas = Replicas(self.optimizer, self.constraints)
+            self._replicas.share(found_inf)
+        for constraint in self.constraints:
+            used &= constraint.step(found_inf)
+        # Distributed checkpoints make a step at a rate of 0, only to create the optimizer's state.
+        if not used and any(group.get("lr", 1) != 0 for group in self.param_groups):
             warnings.warn(
                 "PrimalDual.step found no backward pass through a constraint, so it was not "
                 "enforced. Add constraint(x) to the loss before calling backward().",
-                stacklevel=2,
+                stacklevel=3,
             )
-        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         inner = self.optimizer
@@ -94,7 +145,7 @@ class PrimalDual(Optimizer):
         else:
             inner.zero_grad(set_to_none)
         for constraint in self.constraints:
-            constraint.discard()
+            constraint.ledger.discard()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)

@@ -5,6 +5,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from torch import distributed as dist
+
 from monofast.spec import Monotone, declared_sizes
 from monofast.structure import read_mlp
 
@@ -56,7 +58,7 @@ def model_sizes(
     out_features: int | None,
 ) -> tuple[int, int]:
     """The numbers of inputs and outputs, from the first argument that tells."""
-    chain = read_mlp(model)
+    chain = read_mlp(model, gather=False)
     if not isinstance(chain, str):
         sizes = chain.weights[0].shape[-1], chain.weights[-1].shape[0]
         given = {"in_features": in_features, "out_features": out_features}
@@ -75,3 +77,12 @@ def model_sizes(
     return integer(in_features, "in_features", 1, 2**28), integer(
         out_features, "out_features", 1, 2**28
     )
+
+
+def process_group(value: Any) -> Any:
+    is_group = dist.is_available() and isinstance(value, dist.ProcessGroup)
+    if not (is_group or value is None or value is False):
+        raise TypeError(
+            f"process_group must be a process group with this rank, None or False, got {value!r}"
+        )
+    return value

@@ -1,0 +1,118 @@
+"""Reads a model whose parameters FSDP2 has sharded, without going through FSDP's hooks.
+
+The hooks free a layer's weights after one backward pass, and a penalty on partials needs two.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+in_process_group = dist.is_initialized if dist.is_available() else lambda: False
+
+
+def is_shard(tensor: Tensor | None) -> bool:
+    return hasattr(type(tensor), "full_tensor")  # importing DTensor takes a second
+
+
+def _is_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on `module`."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def is_sharded(model: Any) -> bool:
+    return (
+        in_process_group()
+        and isinstance(model, nn.Module)
+        and any(_is_unit(m) or any(map(is_shard, m._parameters.values())) for m in model.modules())
+    )
+
+
+class Whole:
+    """`model` as it was before `fully_shard`, with parameters that pass their gradients on.
+
+    Every rank must build it, unless `gather` is off, which gives the shapes and no values.
+    """
+
+    def __init__(self, model: nn.Module, gather: bool = True) -> None:
+        self._attributes: list[tuple[nn.Module, str, Any]] = []
+        whole: dict[int, Tensor] = {}
+        shards = _shards_of_units(model)
+        for module in model.modules():
+            parameters: dict[str, Any] = dict(module._parameters)
+            for name, parameter in parameters.items():
+                shard = shards.get(id(parameter), parameter)
+                if is_shard(shard):
+                    if id(shard) not in whole:
+                        whole[id(shard)] = _gather(shard) if gather else _placeholder(shard)
+                    parameters[name] = whole[id(shard)]
+            self._attributes.append((module, "_parameters", parameters))
+            if _is_unit(module):
+                self._attributes.append((module, "__class__", type(module).__bases__[-1]))
+                for name in _HOOKS:
+                    hooks = getattr(module, name).items()
+                    own = {key: hook for key, hook in hooks if not _is_fsdp_hook(hook)}
+                    self._attributes.append((module, name, own))
+        self.weights = list(whole.values())
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        """A scope in which the model itself is whole."""
+        before = [(module, name, getattr(module, name)) for module, name, _ in self._attributes]
+        try:
+            for attribute in self._attributes:
+                object.__setattr__(*attribute)
+            yield
+        finally:
+            for attribute in before:
+                object.__setattr__(*attribute)
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def _shards_of_units(model: nn.Module) -> dict[int, Tensor]:
+    """From the id of each parameter that FSDP now shows to the shard that the optimizer holds.
+
+    Between passes they may differ, and a gradient for the one shown would not reliably be reduced.
+    """
+    shards = {}
+    unit: Any
+    for unit in filter(_is_unit, model.modules()):
+        state = unit._get_fsdp_state()
+        several = hasattr(state, "_fsdp_param_groups")  # not in torch 2.11
+        for group in state._fsdp_param_groups if several else [state._fsdp_param_group]:
+            for managed in group.fsdp_params if group is not None else ():
+                owner = managed._module_info
+                shards[id(getattr(owner.module, owner.param_name))] = managed.sharded_param
+    return shards
+
+
+def _gather(shard: Any) -> Tensor:
+    from torch.distributed.tensor import Partial
+
+    mesh = shard.device_mesh
+    if mesh.ndim > 1 and mesh.mesh_dim_names is None:  # FSDP's copy, whose gradient nothing reads
+        raise RuntimeError(
+            "the model lies inside an FSDP unit with an integer reshard_after_forward; call "
+            "fully_shard on the model itself too"
+        )
+    # Each rank has its own batch, so its gradient is one term of a mean.
+    whole = shard.full_tensor(grad_placements=[Partial("avg")] * mesh.ndim)
+    whole = whole.wait() if hasattr(whole, "wait") else whole
+    if whole.requires_grad and not whole.is_cpu:
+        # FSDP may still be writing this gradient, on a stream of its own.
+        whole.register_hook(
+            lambda _: None if shard.grad is None else torch.accelerator.synchronize()
+        )
+    return whole
+
+
+def _placeholder(shard: Any) -> Tensor:
+    return torch.empty((), dtype=shard.dtype, device=shard.device).expand(shard.shape)
