@@ -28,7 +28,7 @@ class as_deployed:
         try:
             for index, module in enumerate(self.modules):
                 state = module.__dict__
-                if state["training"]:
+                if state.get("training"):  # a compiled wrapper has none of its own
                     state["training"] = False
                     self._training.append(state)
                 if state["_buffers"]:

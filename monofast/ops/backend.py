@@ -96,6 +96,15 @@ def reference_gradients(
     return spread(found, wanted)
 
 
+class _NoContext:
+    """Stands for autograd's context where no backward pass will follow."""
+
+    def save_for_backward(self, *_: Tensor | None) -> None:
+        pass
+
+    mark_non_differentiable = save_for_backward
+
+
 class Function(torch.autograd.Function):
     """An autograd Function for calls that `pick` has accepted."""
 
@@ -103,7 +112,11 @@ class Function(torch.autograd.Function):
     def call(cls, *arguments: Any) -> Any:
         """`apply`, without the Python wrapper that serves `torch.func` and costs 10 µs."""
         if is_compiling():
-            return cls.apply(*arguments)
+            needed = any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
+            if needed and torch.is_grad_enabled():
+                return cls.apply(*arguments)
+            # Dynamo would guess from the number of arguments whether `forward` takes a context.
+            return cls.forward(_NoContext(), *arguments)
         return super(torch.autograd.Function, cls).apply(*arguments)  # type: ignore[misc]
 
 

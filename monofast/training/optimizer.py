@@ -98,10 +98,7 @@ class PrimalDual(Optimizer):
         finally:
             for name in scaling:
                 del inner.__dict__[name]
-        if is_compiling():
-            torch.compiler.disable(self._step_constraints)(scaling.get("found_inf"))
-        else:
-            self._step_constraints(scaling.get("found_inf"))
+        self._step_constraints(scaling.get("found_inf"))
         return loss
 
     def _last_counts(self, closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -118,6 +115,8 @@ class PrimalDual(Optimizer):
         return evaluate
 
     def _step_constraints(self, found_inf: Tensor | None) -> None:
+        if is_compiling():  # as a decorator, this would slow the eager step
+            return torch.compiler.disable(self._step_constraints)(found_inf)
         used = True
         if in_process_group():
             for constraint in self.constraints:
