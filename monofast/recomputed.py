@@ -21,7 +21,7 @@ _AUTOGRAD = torch._C._autograd
 
 def without_hooks(probe: Callable[..., tuple[Tensor, Tensor]], *arguments: Any) -> Any:
     """`probe(*arguments)`, or None if it meets saved-tensor hooks, on which checkpoints rest."""
-    if not _AUTOGRAD._saved_tensors_hooks_is_enabled():
+    if not _AUTOGRAD._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
         return probe(*arguments)
     try:
         _AUTOGRAD._saved_tensors_hooks_disable(_FOUND)
