@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import monofast as mf
 from tests.cuda import exact
@@ -48,3 +49,17 @@ def test_tf32_rounds_the_operands_and_not_the_result(device, precision):
     x, weight = torch.tensor([[[1 + 2**-20, 2**-15]], [[1.0, 1.0]]], device=device)
     for switch in SWITCHES:
         assert mf.switch_linear(x, weight, None, "relu", switch).item() == 1 + 2**-15
+
+
+def test_fused_and_staged_layers_compile_into_one_graph(device):
+    torch.compiler.reset()
+    layers = mf.SwitchLinear(2000, 8, switch="output"), mf.SwitchLinear(8, 3)
+    model, x = torch.nn.Sequential(*layers).to(device), torch.randn(5, 2000, device=device)
+    backend = CompileCounterWithBackend("aot_eager")
+    results = []
+    for function in (model, torch.compile(model, backend=backend, fullgraph=True)):
+        y = function(x)
+        results.append([y, *torch.autograd.grad(y.sum(), list(model.parameters()))])
+    torch.testing.assert_close(*results)
+    code = backend.graphs[0].print_readable(print_output=False)
+    assert "monofast.switch_stage" in code and "monofast.switch_forward" in code
