@@ -2,22 +2,19 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import _engine_run_backward, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from monofast import recomputed, sharded
 from monofast.deployed import as_deployed
 from monofast.ops.chain import autocast_dtype, raise_mismatch
-from monofast.ops.engine import real_dtype
 from monofast.structure import unwrap
-
-Model = Callable[[Tensor], Tensor]
+from monofast.sweeps import Model, by_grad, by_vjp
 
 # Modules that call no attention, no cuDNN RNN and no compiled code, and so need no settings.
 _ELEMENTARY = {nn.Sequential, nn.Linear, nn.Identity, nn.Dropout, nn.LayerNorm, nn.BatchNorm1d} | {
@@ -28,7 +25,7 @@ _ELEMENTARY = {nn.Sequential, nn.Linear, nn.Identity, nn.Dropout, nn.LayerNorm, 
 def jacobian(model: Model, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     """The partials `[rows, outputs * features]` of the deployed model, and its detached output.
 
-    The partials are at least float32, and NaN in a row whose input or output is not finite.
+    The partials are NaN in a row whose input or output is not finite.
     """
     if not callable(model):
         raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
@@ -76,7 +73,7 @@ def _is_elementary(modules: list[nn.Module]) -> bool:
     for module in modules:
         if type(module) not in _ELEMENTARY or "_compiled_call_impl" in module.__dict__:
             return False
-    return bool(modules)
+    return len(modules) > 0
 
 
 @contextlib.contextmanager
@@ -103,14 +100,14 @@ def _differentiate(
 ) -> tuple[Tensor, Tensor]:
     # autograd.grad fails when traced, and func.vjp under eager activation checkpointing.
     if is_compiling() or torch._C._are_functorch_transforms_active():
-        return _by_vjp(model, x, features)
+        return by_vjp(model, x, features)
     if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
         with torch.inference_mode(False), torch.enable_grad():
-            partials, y = _by_grad(model, x.detach(), features.clone(), False)
+            partials, y = by_grad(model, x.detach(), features.clone(), False)
         return partials.detach(), y
     if not deployed.modules:
-        return _by_grad(model, x, features, True)
-    if (found := recomputed.without_hooks(_by_grad, model, x, features, True)) is not None:
+        return by_grad(model, x, features, True)
+    if (found := recomputed.without_hooks(by_grad, model, x, features, True)) is not None:
         return found
 
     @contextlib.contextmanager
@@ -120,61 +117,4 @@ def _differentiate(
             yield
 
     weights = () if whole is None else whole.weights
-    return recomputed.isolated(lambda x: _by_grad(model, x, features, True), x, scope, weights)
-
-
-def _by_grad(
-    model: Model, x: Tensor, features: Tensor, create_graph: bool
-) -> tuple[Tensor, Tensor]:
-    if x.requires_grad:
-        x, rows = x.detach(), x.view_as(x)
-    else:
-        rows = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
-    y = _outputs(model, rows)
-    if not y.requires_grad:
-        raise ValueError("model's output is detached from its input, so it has no partials")
-
-    def pull_back(direction: Tensor) -> Tensor:
-        # `autograd.grad`, without argument checks that cost a twentieth of a small penalty.
-        (grad,) = _engine_run_backward(
-            (y,), (direction,), True, create_graph, (rows,), True, accumulate_grad=False
-        )
-        if grad is None:
-            raise ValueError("model's output does not depend differentiably on its input")
-        return grad
-
-    return _assemble(pull_back, x, y, features)
-
-
-def _by_vjp(model: Model, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    y, vjp = torch.func.vjp(lambda rows: _outputs(model, rows), x)[:2]
-    return _assemble(lambda direction: vjp(direction)[0], x.detach(), y, features)
-
-
-def _assemble(pull_back: Model, x: Tensor, y: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    real, outputs = real_dtype(x.dtype), y.shape[1]
-    if outputs == 1:
-        partials, total = pull_back(torch.ones_like(y)).index_select(1, features), y
-    else:
-        directions = torch.eye(outputs, dtype=y.dtype, device=y.device)
-        grads = [pull_back(one.expand_as(y)).index_select(1, features) for one in directions]
-        partials, total = torch.cat(grads, 1), y.sum(1, keepdim=True, dtype=real)
-    # Zero times this is the NaN of a bad row, and gives the last bias its gradient of zeros.
-    total = x.sum(1, keepdim=True, dtype=real) + total
-    if is_compiling():  # which may fold a product with zero
-        return partials + (total - total), y.detach()
-    return partials.add(total, alpha=0), y.detach()
-
-
-def _outputs(model: Model, x: Tensor) -> Tensor:
-    """The model's output as `[rows, outputs]`."""
-    y: Any = model(x.clone())  # a copy, since a first layer may work in place
-    if not isinstance(y, Tensor) or not y.is_floating_point():
-        found = y.dtype if isinstance(y, Tensor) else type(y).__name__
-        raise TypeError(f"model must return a floating-point tensor, got {found}")
-    rows = x.shape[0]
-    if rows == 1:  # the model may have squeezed the row dimension away
-        return y.reshape(1, -1)
-    if y.ndim == 0 or y.shape[0] != rows:
-        raise ValueError(f"model must return one row for each of {rows} rows, got {[*y.shape]}")
-    return y if y.ndim == 2 else y.unsqueeze(-1).flatten(1)
+    return recomputed.isolated(lambda x: by_grad(model, x, features, True), x, scope, weights)

@@ -100,6 +100,21 @@ def leaves(container: nn.Module) -> list[Any]:
     return found
 
 
+def split_first_linear(model: Any) -> tuple[Tensor, Tensor | None, list[Any]] | None:
+    """The weight, the bias and the later layers, if `model` starts with a trained `Linear`."""
+    if type(model) is not nn.Sequential or alteration(model) is not None or has_global_hooks():
+        return None
+    first, *later = model._modules.values() or [None]
+    if type(first) is not nn.Linear or alteration(first) is not None:
+        return None
+    weight = first.weight
+    return (
+        (weight, first.bias, later)
+        if type(weight) is nn.Parameter and weight.requires_grad
+        else None
+    )
+
+
 def unwrap(model: Any) -> Any:
     """The module inside `torch.compile` and DDP, neither of which can be differentiated twice."""
     while isinstance(model, nn.Module) and type(model) not in CONTAINERS:

@@ -57,6 +57,7 @@ PLAIN = {
 GENERAL = {
     "tanh": lambda: around(nn.Tanh()),
     "gelu": lambda: around(nn.GELU()),
+    "in place": lambda: around(nn.SiLU(inplace=True)),
     "relu6": lambda: around(nn.ReLU6()),
     "after a negative leak": lambda: around(nn.LeakyReLU(-1), nn.ReLU()),
     "batch norm": with_statistics,
@@ -90,6 +91,14 @@ def test_every_architecture_matches_autograd_on_the_deployed_model(name):
             oracle.gradients(truth, upstream, [x, *twin.parameters()]),
             torch.float64,
         )
+
+
+@pytest.mark.parametrize("first", [nn.SiLU(inplace=True), nn.Linear(4, 4).requires_grad_(False)])
+def test_a_first_layer_that_works_in_place_or_is_frozen(first):
+    model, x = nn.Sequential(first, around(nn.Tanh())), torch.randn(5, 4)
+    expected = oracle.partials(lambda rows: model(rows.clone()), x)
+    for _ in range(2):  # the second call would show an edited x
+        oracle.assert_matches(mf.input_partials(model, x), expected, torch.float32)
 
 
 def test_probing_leaves_modes_and_statistics_alone():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 
 from monofast.ops.cpu import CpuEngine
 from monofast.ops.cuda import CudaEngine
@@ -57,7 +57,7 @@ def is_transformed() -> bool:
     if torch._C._are_functorch_transforms_active():
         return True
     if is_compiling():
-        return is_exporting()
+        return torch.compiler._is_exporting_flag  # torch 2.11 traces `is_exporting()` as True
     return (
         torch._C._len_torch_dispatch_stack() > 0
         or forward_ad._current_level >= 0

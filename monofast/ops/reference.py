@@ -5,12 +5,14 @@ wins, and under export, `torch.func` and `create_graph=True`.
 """
 
 import contextlib
+import math
 from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from monofast.ops import backend
 from monofast.ops.chain import Chain, autocast_dtype
 from monofast.ops.engine import real_dtype
 from monofast.ops.table import Table
@@ -57,10 +59,11 @@ def excess(partials: Tensor, table: Table, gain: Tensor, t: Tensor) -> Tensor:
     partials = partials if partials.ndim == 2 else partials.flatten(1)
     if partials.shape[1] != table.n_constraints:
         partials = partials.index_select(1, table.positions)
-    if t.ndim == 2:
+    if t.ndim > 1:
         partials, t = partials.unflatten(0, (len(t), len(partials) // len(t))), t.unsqueeze(1)
-    total = partials.detach().sum(-2, keepdim=True, dtype=t.dtype)
-    t = t + (total - total)  # an infinite slope becomes NaN
+    if not surely_finite(partials):
+        total = partials.detach().sum(-2, keepdim=True, dtype=t.dtype)
+        t = t + (total - total)  # an infinite slope becomes NaN
     return torch.addcmul(t, partials, gain, value=-1).relu_()
 
 
@@ -72,6 +75,13 @@ def hinge(partials: Tensor, table: Table, gain: Tensor, t: Tensor) -> tuple[Tens
     """The mean hinge and the share of active rows, for each row of `t` and its group of rows."""
     values = excess(partials, table, gain, t)
     return mean_over_rows(values), mean_over_rows((values != 0).to(t.dtype))
+
+
+def surely_finite(tensor: Tensor) -> bool:
+    """A quick test that spares the ops which spread a NaN. It is false where it cannot be made."""
+    if not tensor.is_cpu or type(tensor) is not Tensor or backend.is_traced():
+        return False
+    return math.isfinite(tensor.sum().item())
 
 
 def poison(x: Tensor, y: Tensor) -> Tensor:

@@ -269,6 +269,11 @@ def test_a_bad_call_changes_nothing(activation, arguments, message):
     assert same_state(constraint.state_dict(), before) and constraint.mu.dtype == torch.float32
 
 
+def test_a_process_group_must_be_one():
+    with pytest.raises(TypeError, match="process_group must be a process group"):
+        mf.MonotoneConstraint(oracle.mlp(3, 4, 1), [1, 0, 0], process_group=True)
+
+
 def test_a_general_model_must_have_the_stated_outputs():
     model = nn.Sequential(nn.Linear(3, 2), nn.Tanh())
     with pytest.raises(ValueError, match="the model has 2 outputs, but out_features is 1"):

@@ -1,0 +1,80 @@
+"""A forward pass and one reverse sweep per output, which give the partials of any function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, _engine_run_backward
+from torch.compiler import is_compiling
+
+from monofast.ops.engine import real_dtype
+from monofast.ops.reference import surely_finite
+from monofast.structure import split_first_linear
+
+Model = Callable[[Tensor], Tensor]
+
+
+def by_grad(model: Model, x: Tensor, features: Tensor, create_graph: bool) -> tuple[Tensor, Tensor]:
+    """The result of `general.jacobian`, in eager code."""
+    x = x.clone() if x.is_inference() else x
+    if (split := split_first_linear(model)) is not None:
+        # The sweeps stop short of the first layer, of which they need only a few columns.
+        weight, bias, layers = split
+        value, columns = (
+            torch.nn.functional.linear(x, weight, bias),
+            weight.index_select(1, features),
+        )
+    else:  # a copy, since a first layer may work in place
+        value = (x if x.requires_grad else x.detach().requires_grad_()).clone()
+        layers, columns = [model], None
+    start = GradientEdge(value.grad_fn, 0)  # type: ignore[arg-type]
+    for layer in layers:
+        value = layer(value)
+    y = _outputs(value, x.shape[0])
+    if not y.requires_grad:
+        raise ValueError("model's output is detached from its input, so it has no partials")
+
+    def pull_back(direction: Tensor) -> Tensor:
+        # `autograd.grad`, without argument checks that cost a twentieth of a small penalty.
+        (grad,) = _engine_run_backward(
+            (y,), (direction,), True, create_graph, (start,), True, accumulate_grad=False
+        )
+        if grad is None:
+            raise ValueError("model's output does not depend differentiably on its input")
+        return grad.index_select(1, features) if columns is None else grad.mm(columns)
+
+    return _assemble(pull_back, x, y)
+
+
+def by_vjp(model: Model, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The same under `torch.compile` and `torch.func`."""
+    y, vjp = torch.func.vjp(lambda rows: _outputs(model(rows.clone()), x.shape[0]), x)[:2]
+    return _assemble(lambda direction: vjp(direction)[0].index_select(1, features), x, y)
+
+
+def _assemble(pull_back: Model, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    if y.shape[1] == 1:
+        partials, total = pull_back(torch.ones_like(y)), y
+    else:
+        directions = torch.eye(y.shape[1], dtype=y.dtype, device=y.device)
+        partials = torch.cat([pull_back(one.expand_as(y)) for one in directions], 1)
+        total = y.sum(1, keepdim=True, dtype=real_dtype(y.dtype))
+    if not surely_finite(x):
+        total = total + x.detach().sum(1, keepdim=True, dtype=real_dtype(x.dtype))
+    # Zero times the total is the NaN of a bad row, and gives the last bias its gradient of zeros.
+    if is_compiling():  # which may fold a product with zero
+        return partials + (total - total), y.detach()
+    return partials.add(total, alpha=0), y.detach()
+
+
+def _outputs(y: Any, rows: int) -> Tensor:
+    """The model's output as `[rows, outputs]`."""
+    if not isinstance(y, Tensor) or not y.is_floating_point():
+        found = y.dtype if isinstance(y, Tensor) else type(y).__name__
+        raise TypeError(f"model must return a floating-point tensor, got {found}")
+    if rows == 1:  # the model may have squeezed the row dimension away
+        return y.reshape(1, -1)
+    if y.ndim == 0 or y.shape[0] != rows:
+        raise ValueError(f"model must return one row for each of {rows} rows, got {[*y.shape]}")
+    return y if y.ndim == 2 else y.unsqueeze(-1).flatten(1)
