@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import sys
+import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
@@ -32,7 +33,8 @@ def _call(function, arguments):
             function(*arguments)
         except BaseException:
             dist.destroy_process_group()  # so that the other rank need not wait for the timeout
-            raise
+            return traceback.format_exc()  # since not every exception can be pickled
+    return None
 
 
 class Ranks:
@@ -56,10 +58,10 @@ class Ranks:
             for joined in [pool.submit(_join, store, i) for i, pool in enumerate(self._pools)]:
                 joined.result()
         calls = [pool.submit(_call, function, arguments) for pool in self._pools]
-        errors = [error for call in calls if (error := call.exception()) is not None]
+        errors = [error for call in calls if (error := call.result()) is not None]
         self._sound = not errors
         if errors:
-            raise AssertionError("\n".join(str(error.__cause__ or error) for error in errors))
+            raise AssertionError("\n".join(errors))
 
 
 def assert_same_on_all_ranks(tensors):

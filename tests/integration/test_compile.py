@@ -38,6 +38,8 @@ def test_one_whole_graph_serves_every_step_and_batch_size(name):
         x = subject.rows(rows)
         assert_all_match(outcome(subject, compiled(x)), outcome(eager, eager(x)))
     assert counter.frame_count == 2  # the first size, and then any size
+    source = counter.graphs[-1].print_readable(print_output=False)
+    assert "torch.ops.monofast" in source or name in ("partials-autograd", "hinge-autograd")
 
 
 @both_routes

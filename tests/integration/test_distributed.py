@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
@@ -127,6 +128,21 @@ def test_ranks_train_as_one_process(ranks, route, wrapper, target, probes_first)
     ranks.run(wrapped_model, route, wrapper, target, probes_first)
 
 
+def compiled_loss(route, wrapper):
+    model = network(route).double()
+    single, replica = Replica(copy.deepcopy(model), None), Replica(model, wrapper)
+    options = {"backend": "aot_eager", "fullgraph": wrapper == "ddp"}
+    replica.constraint.forward = torch.compile(replica.constraint.forward, **options)
+    assert_trains_as_one_process(replica, single)
+    torch.compiler.reset()
+
+
+@both_routes
+@pytest.mark.parametrize("wrapper", ["ddp", "layers"])
+def test_a_compiled_term_on_a_wrapped_model(ranks, route, wrapper):
+    ranks.run(compiled_loss, route, wrapper)
+
+
 class Headed(nn.Module):
     """A head on a backbone, whose constraint is called inside or after the forward pass."""
 
@@ -196,6 +212,18 @@ def ops_and_layers(name, wrapper):
 @pytest.mark.parametrize("wrapper", ["ddp", "root", "layers"])
 def test_the_ops_and_the_layers_get_averaged_gradients(ranks, name, wrapper):
     ranks.run(ops_and_layers, name, wrapper)
+
+
+def copy_of_a_shard():
+    model, mesh = network("fused"), init_device_mesh("cpu", (1, SIZE))
+    model[0].weight = nn.Parameter(distribute_tensor(model[0].weight.detach(), mesh))
+    with pytest.raises(RuntimeError, match="integer reshard_after_forward"):
+        mf.input_partials(model, batches(1)[0])
+
+
+def test_the_copy_that_a_partial_reshard_shows_is_refused(ranks):
+    """FSDP puts it on a mesh without names, and makes it only on four ranks or more."""
+    ranks.run(copy_of_a_shard)
 
 
 def mixed_precision_policy(route):
