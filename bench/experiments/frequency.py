@@ -130,7 +130,7 @@ def draw_trajectories(grid: PowerGrid, controllers: dict[str, Controllers], path
 @torch.no_grad()
 def draw_controllers(grid: PowerGrid, controllers: dict[str, Controllers], path: Path) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
-    omega = torch.linspace(-0.15, 0.15, 601)[:, None]
+    omega = torch.linspace(-0.025, 0.025, 601)[:, None]
     axes = figure.subplots(2, grid.buses // 2, sharex=True).flatten()
     for method, policy in controllers.items():
         for bus, action in enumerate(policy(omega.expand(-1, grid.buses)).T):

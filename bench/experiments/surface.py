@@ -1,7 +1,6 @@
 """Fits the primal-dual paper's 2-D example at all 27 settings of its coefficients."""
 
 import itertools
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -30,9 +29,7 @@ def run(
     torch.manual_seed(setting)  # the same points for every method
     x, y = demo.observe(SETTINGS[setting], noise)
     model = METHODS[method](width)
-    started = time.process_time()
     demo.fit(model, x, y, method == "constraint", steps)
-    seconds = time.process_time() - started
     report = mf.audit(model, demo.MONOTONE, x, bounds=(0, 1), samples=4096)
     return model, {
         "method": method,
@@ -42,7 +39,6 @@ def run(
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "error": demo.fit_error(model, SETTINGS[setting]),
         "box_rate": report.box_rate.max().item(),
-        "seconds": seconds,
     }
 
 
@@ -53,9 +49,9 @@ def table(runs: command.Runs) -> str:
         for alike in command.grouped(own, "noise").values():
             cells.append(command.spread([1e4 * run["error"] for run in alike], ".2f"))
             cells.append(f"{command.mean(alike, 'box_rate'):.2%}")
-        rows.append([*cells, f"{command.mean(own, 'seconds'):.2f}"])
+        rows.append(cells)
     scores = [text for noise in NOISES for text in (f"MSE × 10⁴, noise {noise:g}", "violating")]
-    return command.markdown(["method", "width", "parameters", *scores, "CPU s"], rows)
+    return command.markdown(["method", "width", "parameters", *scores], rows)
 
 
 @torch.no_grad()
@@ -84,9 +80,12 @@ def draw(models: dict[str, nn.Module], runs: command.Runs, path: Path) -> None:
             markersize=3,
             label=method if noise else None,
         )
+    decades = torch.tensor(errors.get_ylim()).log10()
+    errors.set_ylim(10 ** decades[0].floor(), 10 ** decades[1].ceil())
     errors.set(xlabel="parameters", ylabel="mean MSE")
-    errors.set_title("with noise, and without (dotted)", size="medium")
-    errors.legend(frameon=False, fontsize="small")
+    errors.tick_params(which="minor", labelleft=False, labelbottom=False)
+    errors.set_title("dotted: without noise", size="medium")
+    errors.legend(loc="lower left", frameon=False, fontsize="small", labelspacing=0.1, borderpad=0)
     command.save_figure(figure, path)
 
 

@@ -88,10 +88,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("folder", type=Path, help="holds the benchmarks' CSV files")
     parser.add_argument("--sets", nargs="+", choices=BENCHMARKS, help="default: all in the folder")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--seeds", type=command.positive, help="default: 5")
+    parser.add_argument("--seeds", type=command.positive, help="default: 10")
     parser.add_argument("--steps", type=command.positive, help="the most per run; default: 4000")
     options = parser.parse_args(arguments)
-    seeds = options.seeds or (1 if options.quick else 5)
+    seeds = options.seeds or (1 if options.quick else 10)
     steps = options.steps or (50 if options.quick else 4000)
     for package in PACKAGES.intersection(options.methods):
         if importlib.util.find_spec(package) is None:

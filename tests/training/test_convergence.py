@@ -89,11 +89,13 @@ def train(name, seed, constrained=True, raw_units=False, output_scale=1, **setti
 
 def mean_outcome(name, seeds, **settings):
     outcomes = torch.tensor([train(name, seed, **settings) for seed in range(seeds)])
-    return Outcome(*outcomes.mean(0).tolist())
+    mean = Outcome(*outcomes.mean(0).tolist())
+    print(name, settings, mean)  # `pytest -s` gives the figures in docs/experiments.md
+    return mean
 
 
 def assert_monotone_and_well_fitted(name, outcome):
-    unconstrained = train(name, 0, constrained=False)
+    unconstrained = mean_outcome(name, 1, constrained=False)
     assert unconstrained.data_rate > 0.1, "the data alone gives a monotone model"
     assert outcome.data_rate <= 0.01 and outcome.box_rate <= 0.01
     assert outcome.explained >= 0.9 * unconstrained.explained
@@ -113,7 +115,7 @@ def test_the_defaults_hold_on_real_rows_and_on_the_box(name):
 def test_the_defaults_hold_in_raw_units(name):
     """Inputs from 1e-3 to 1e5 behind a normalising layer, and a regression's output times 1000."""
     output_scale = 1 if BENCHMARKS[name].classification else 1000
-    outcome = mean_outcome(name, 3, raw_units=True, output_scale=output_scale)
+    outcome = mean_outcome(name, 5, raw_units=True, output_scale=output_scale)
     assert_monotone_and_well_fitted(name, outcome)
 
 
