@@ -177,6 +177,25 @@ def test_a_head_inside_the_wrapped_model(ranks, route, wrapper, inside):
     ranks.run(head_on_a_backbone, route, wrapper, inside)
 
 
+def constraint_as_a_submodule(route, option):
+    subject, single = (each.double() for each in twins(f"constraint-{route}", draws_probes=False))
+    for model in (DDP(subject, **{option: True}), single):
+        constraint = getattr(model, "module", model).constraint
+        optimizer = mf.PrimalDual(torch.optim.SGD(model.parameters(), lr=0.05), constraint)
+        for x in batches(3, dtype=F64):
+            optimizer.zero_grad()
+            model(x if model is single else own(x)).backward()
+            optimizer.step()
+    states = ([*each.parameters(), *dual_state(each.constraint)] for each in (subject, single))
+    assert_all_match(*states, F64)
+
+
+@both_routes
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
+def test_ddp_may_hold_the_constraint_as_lightning_does(ranks, route, option):
+    ranks.run(constraint_as_a_submodule, route, option)
+
+
 class Recomputed(nn.Sequential):
     def forward(self, x):
         for layer in self:

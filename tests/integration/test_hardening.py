@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def test_threads_may_share_a_model(name, switch_interval):
     subject = Subject(name)
     if name.endswith("autograd"):  # which shows a probe whose mode another thread has restored
         subject.model.insert(2, nn.Dropout())
-        subject.model.register_forward_hook(lambda *_: None)
+        subject.model[0].register_forward_hook(lambda _, x, y: time.sleep(len(y) % 3 * 1e-3))
     work = [torch.randn(rows, 5) for rows in range(1, 400, 10)]
     expected = [value_and_gradients(subject, x) for x in work]
     switch_interval(1e-5)
