@@ -1,6 +1,7 @@
 """Fits the primal-dual paper's 2-D example at all 27 settings of its coefficients."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -80,8 +81,8 @@ def draw(models: dict[str, nn.Module], runs: command.Runs, path: Path) -> None:
             markersize=3,
             label=method if noise else None,
         )
-    decades = torch.tensor(errors.get_ylim()).log10()
-    errors.set_ylim(10 ** decades[0].floor(), 10 ** decades[1].ceil())
+    low, high = map(math.log10, errors.get_ylim())
+    errors.set_ylim(10 ** math.floor(low), 10 ** math.ceil(high))
     errors.set(xlabel="parameters", ylabel="mean MSE")
     errors.tick_params(which="minor", labelleft=False, labelbottom=False)
     errors.set_title("dotted: without noise", size="medium")
