@@ -23,23 +23,22 @@ class as_deployed:
 
     def __enter__(self) -> None:
         self._locked = not is_compiling() and _ONE_AT_A_TIME.acquire()
-        self._training: list[dict[str, Any]] = []
+        self._training: list[nn.Module] = []
         self._statistics: list[tuple[dict[str, Any], str, Tensor]] = []
         try:
             for index, module in enumerate(self.modules):
-                state = module.__dict__
-                if state.get("training"):  # a compiled wrapper has none of its own
-                    state["training"] = False
-                    self._training.append(state)
-                if state["_buffers"]:
-                    self._copy_statistics(index, state["_buffers"])
+                if module.training:
+                    self._training.append(module)
+                    _set_training(module, False)
+                if module._buffers:
+                    self._copy_statistics(index, module._buffers)
         except BaseException:
             self.__exit__()
             raise
 
     def __exit__(self, *_: object) -> None:
-        for state in self._training:
-            state["training"] = True
+        for module in self._training:
+            _set_training(module, True)
         for buffers, name, buffer in self._statistics:
             buffers[name] = buffer
         if self._locked:
@@ -53,6 +52,13 @@ class as_deployed:
                     self._copies[index, name] = buffer.clone()
                 self._statistics.append((buffers, name, buffer))
                 buffers[name] = self._copies[index, name]
+
+
+def _set_training(module: nn.Module, value: bool) -> None:
+    if "training" in module.__dict__:  # ten times as quick as `Module.__setattr__`
+        module.__dict__["training"] = value
+    else:  # scripted and compiled modules keep the flag elsewhere
+        module.training = value
 
 
 def _modules_of(model: nn.Module) -> list[nn.Module]:

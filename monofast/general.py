@@ -86,7 +86,8 @@ def _twice_differentiable(modules: list[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if any(isinstance(module, nn.RNNBase) for module in modules):
-            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
+            stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+            torch._C._set_cudnn_enabled(False)  # `cudnn.flags` would reset every other flag
         if any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in modules):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not modules and sharded.in_process_group() and "torch.distributed.fsdp" in sys.modules:

@@ -101,6 +101,17 @@ def test_a_first_layer_that_works_in_place_or_is_frozen(first):
         oracle.assert_matches(mf.input_partials(model, x), expected, torch.float32)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")
+def test_a_scripted_model_is_probed_as_deployed():
+    model, x = with_statistics(), torch.randn(5, 4)
+    scripted, expected = (
+        torch.jit.script(model),
+        oracle.partials(oracle.exact(model).eval(), x.double()),
+    )
+    oracle.assert_matches(mf.input_partials(scripted, x), expected, torch.float32)
+    assert all(module.training for module in scripted.modules())
+
+
 def test_probing_leaves_modes_and_statistics_alone():
     model = with_statistics()
     model[3].eval()
