@@ -1,6 +1,7 @@
 """The input partials of any module or callable, by autograd."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 
@@ -13,13 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from monofast import recomputed, sharded
 from monofast.deployed import as_deployed
 from monofast.ops.chain import autocast_dtype, raise_mismatch
-from monofast.structure import unwrap
+from monofast.structure import modeless_layers, unwrap
 from monofast.sweeps import Model, by_grad, by_vjp
-
-# Modules that call no attention, no cuDNN RNN and no compiled code, and so need no settings.
-_ELEMENTARY = {nn.Sequential, nn.Linear, nn.Identity, nn.Dropout, nn.LayerNorm, nn.BatchNorm1d} | {
-    getattr(nn, name) for name in nn.modules.activation.__all__ if name != "MultiheadAttention"
-}
 
 
 def jacobian(model: Model, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -61,28 +57,33 @@ def _of_sharded(model: nn.Module, x: Tensor, features: Tensor) -> tuple[Tensor, 
 def _jacobian(
     model: Model, x: Tensor, features: Tensor, whole: sharded.Whole | None
 ) -> tuple[Tensor, Tensor]:
+    # autograd.grad fails when traced, and func.vjp under eager activation checkpointing.
+    if is_compiling() or torch._C._are_functorch_transforms_active():
+        with as_deployed(model), sdpa_kernel(SDPBackend.MATH):
+            return by_vjp(model, x, features)
+    if whole is None and (layers := modeless_layers(model)) is not None:
+        return by_grad(layers, x, features)
+
     deployed = as_deployed(model)
-    with deployed:
-        if _is_elementary(deployed.modules):
-            return _differentiate(model, x, features, deployed, whole)
-        with _twice_differentiable(deployed.modules):
-            return _differentiate(model, x, features, deployed, whole)
+    with deployed, _twice_differentiable(deployed.modules):
+        probe = functools.partial(by_grad, [model], features=features)
+        if not deployed.modules or not torch.is_grad_enabled():
+            return probe(x)
+        if (found := recomputed.without_hooks(probe, x)) is not None:
+            return found
 
+        @contextlib.contextmanager
+        def scope() -> Iterator[None]:
+            in_place = contextlib.nullcontext() if whole is None else whole.in_place()
+            with in_place, deployed, _twice_differentiable(deployed.modules):
+                yield
 
-def _is_elementary(modules: list[nn.Module]) -> bool:
-    for module in modules:
-        if type(module) not in _ELEMENTARY or "_compiled_call_impl" in module.__dict__:
-            return False
-    return len(modules) > 0
+        return recomputed.isolated(probe, x, scope, () if whole is None else whole.weights)
 
 
 @contextlib.contextmanager
 def _twice_differentiable(modules: list[nn.Module]) -> Iterator[None]:
     """Steers torch away from the kernels that have no second derivative."""
-    if is_compiling():
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-        return
     with contextlib.ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if any(isinstance(module, nn.RNNBase) for module in modules):
@@ -94,28 +95,3 @@ def _twice_differentiable(modules: list[nn.Module]) -> Iterator[None]:
             # The callable may hide FSDP's hooks, which free the weights that the graph has saved.
             stack.enter_context(saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t))
         yield
-
-
-def _differentiate(
-    model: Model, x: Tensor, features: Tensor, deployed: as_deployed, whole: sharded.Whole | None
-) -> tuple[Tensor, Tensor]:
-    # autograd.grad fails when traced, and func.vjp under eager activation checkpointing.
-    if is_compiling() or torch._C._are_functorch_transforms_active():
-        return by_vjp(model, x, features)
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-        with torch.inference_mode(False), torch.enable_grad():
-            partials, y = by_grad(model, x.detach(), features.clone(), False)
-        return partials.detach(), y
-    if not deployed.modules:
-        return by_grad(model, x, features, True)
-    if (found := recomputed.without_hooks(by_grad, model, x, features, True)) is not None:
-        return found
-
-    @contextlib.contextmanager
-    def scope() -> Iterator[None]:
-        in_place = contextlib.nullcontext() if whole is None else whole.in_place()
-        with in_place, deployed, _twice_differentiable(deployed.modules):
-            yield
-
-    weights = () if whole is None else whole.weights
-    return recomputed.isolated(lambda x: by_grad(model, x, features, True), x, scope, weights)

@@ -18,6 +18,9 @@ _FORWARDS = {
     kind: kind.forward
     for kind in (nn.Sequential, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.Identity, nn.Dropout)
 }
+_MODELESS = {nn.Linear, nn.Identity, nn.Dropout, nn.LayerNorm, nn.RMSNorm} | {
+    getattr(nn, name) for name in {*nn.modules.activation.__all__} - {"MultiheadAttention", "RReLU"}
+}
 _ORDINARY_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 
 
@@ -100,19 +103,17 @@ def leaves(container: nn.Module) -> list[Any]:
     return found
 
 
-def split_first_linear(model: Any) -> tuple[Tensor, Tensor | None, list[Any]] | None:
-    """The weight, the bias and the later layers, if `model` starts with a trained `Linear`."""
+def modeless_layers(model: Any) -> list[Any] | None:
+    """The deployed layers of a `Sequential` that can be probed with no change to its mode."""
     if type(model) is not nn.Sequential or alteration(model) is not None or has_global_hooks():
         return None
-    first, *later = model._modules.values() or [None]
-    if type(first) is not nn.Linear or alteration(first) is not None:
-        return None
-    weight = first.weight
-    return (
-        (weight, first.bias, later)
-        if type(weight) is nn.Parameter and weight.requires_grad
-        else None
-    )
+    layers = []
+    for layer in leaves(model):
+        if type(layer) not in _MODELESS or alteration(layer) is not None:
+            return None
+        if type(layer) is not nn.Dropout:
+            layers.append(layer)
+    return layers
 
 
 def unwrap(model: Any) -> Any:

@@ -1,34 +1,43 @@
 """A forward pass and one reverse sweep per output, which give the partials of any function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, _engine_run_backward
 from torch.compiler import is_compiling
 
 from monofast.ops.engine import real_dtype
 from monofast.ops.reference import surely_finite
-from monofast.structure import split_first_linear
 
 Model = Callable[[Tensor], Tensor]
 
 
-def by_grad(model: Model, x: Tensor, features: Tensor, create_graph: bool) -> tuple[Tensor, Tensor]:
-    """The result of `general.jacobian`, in eager code."""
+def by_grad(layers: Sequence[Any], x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The result of `general.jacobian` in eager code, for a model that calls `layers` in turn.
+
+    `layers` is the model alone, or else its `structure.modeless_layers`.
+    """
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return _by_grad(layers, x, features, True)
+    with torch.inference_mode(False), torch.enable_grad():
+        partials, y = _by_grad(layers, x.detach(), features.clone(), False)
+    return partials.detach(), y
+
+
+def _by_grad(
+    layers: Sequence[Any], x: Tensor, features: Tensor, create_graph: bool
+) -> tuple[Tensor, Tensor]:
     x = x.clone() if x.is_inference() else x
-    if (split := split_first_linear(model)) is not None:
+    weight = layers[0].weight if len(layers) > 1 and type(layers[0]) is nn.Linear else None
+    if type(weight) is nn.Parameter and weight.requires_grad:
         # The sweeps stop short of the first layer, of which they need only a few columns.
-        weight, bias, layers = split
-        value, columns = (
-            torch.nn.functional.linear(x, weight, bias),
-            weight.index_select(1, features),
-        )
+        first, *layers = layers
+        value, columns = first.forward(x), weight.index_select(1, features)
     else:  # a copy, since a first layer may work in place
-        value = (x if x.requires_grad else x.detach().requires_grad_()).clone()
-        layers, columns = [model], None
-    start = GradientEdge(value.grad_fn, 0)  # type: ignore[arg-type]
+        value, columns = (x if x.requires_grad else x.detach().requires_grad_()).clone(), None
+    start = GradientEdge(value.grad_fn, 0)
     for layer in layers:
         value = layer(value)
     y = _outputs(value, x.shape[0])

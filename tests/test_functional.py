@@ -58,6 +58,8 @@ GENERAL = {
     "tanh": lambda: around(nn.Tanh()),
     "gelu": lambda: around(nn.GELU()),
     "in place": lambda: around(nn.SiLU(inplace=True)),
+    "layer norm and dropout": lambda: around(nn.LayerNorm(6), nn.Dropout(), nn.PReLU()),
+    "random leak": lambda: around(nn.RReLU()),
     "relu6": lambda: around(nn.ReLU6()),
     "after a negative leak": lambda: around(nn.LeakyReLU(-1), nn.ReLU()),
     "batch norm": with_statistics,
