@@ -74,7 +74,7 @@ inline Jacobian read_jacobian(Call& call, Network network, int64_t rows, py::han
 }
 
 inline int64_t mask_words(const Jacobian& jacobian) {
-  return jacobian.rows * jacobian.network.mask_words();
+  return saved_rows(jacobian.rows) * jacobian.network.mask_words();
 }
 
 // Reads all but the active flags. `cells` is the number of groups times that of constraints.
@@ -94,7 +94,7 @@ inline void* read_tape(Call& call, py::handle tape, bool saved, Jacobian& jacobi
                        Constraints& constraints) {
   const int64_t cells = int64_t{constraints.groups} * constraints.count;
   const int64_t masks = mask_words(jacobian),
-                flags = ceil_div(jacobian.rows * constraints.count, 8);
+                flags = saved_rows(jacobian.rows) / 8 * constraints.count;
   auto* words =
       call.array<uint64_t>(tape, "tape", DType::kInt64, cells + (saved ? masks + flags : 0));
   if (saved) {

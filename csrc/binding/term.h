@@ -57,7 +57,7 @@ struct TermTape {
     hinge.x = probes = next(rows * network.inputs(), network.dtype);
     hinge.jacobian.masks = static_cast<uint64_t*>(next(mask_words(hinge.jacobian), DType::kInt64));
     hinge.constraints.active =
-        static_cast<uint8_t*>(next(rows * hinge.constraints.count, DType::kUInt8));
+        static_cast<uint8_t*>(next(saved_rows(rows) * hinge.constraints.count, DType::kUInt8));
     hinge.constraints.gain = gain = next(hinge.constraints.count, real());
     hinge.y = next(rows * network.outputs(), real());
     hinge.hinge = next(cells, real());

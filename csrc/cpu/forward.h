@@ -1,8 +1,7 @@
 // A network's forward pass on one tile of rows, shared by the Jacobian and the MLP kernels.
 #pragma once
 
-#include "cpu/activation.h"
-#include "jobs/network.h"
+#include "cpu/layout.h"
 
 namespace monofast::MONOFAST_ISA {
 
@@ -17,107 +16,113 @@ inline int64_t weight_count(const Network& network) {
   return count;
 }
 
-// Rows that go through all layers together. Weights that spill from the L2 cache are fetched once
-// per tile, so they get a taller one.
-inline int tile_rows(const Network& network, int64_t rows) {
-  return static_cast<int>(std::min<int64_t>(rows, weight_count(network) > 65536 ? 256 : kBlock));
+// Rows that go through all layers together: whole blocks, and no more than `rows` need.
+template <class Layout>
+int tile_rows(const Network& network, int64_t rows) {
+  return static_cast<int>(
+      std::min<int64_t>(round_up(rows, kBlock), Layout::capacity(weight_count(network))));
 }
 
-// The gate after each hidden layer, for masks that lie at `words`, row by row.
-template <class T>
+// The gate after each hidden layer of one tile.
+template <class Layout>
 class Gates {
  public:
+  using T = typename Layout::Real;
+
   // A product with a weight that is not finite must not skip zeros: PyTorch would give NaN.
-  Gates(const Network& network, bool finite_weights) {
-    const int words = network.mask_words();
-    int offset = 0;
-    for (size_t l = 0; l + 1 < network.layers.size(); ++l) {
+  Gates(Arena& arena, const Network& network, bool may_skip_zeros, int capacity)
+      : count_(static_cast<int>(network.layers.size()) - 1),
+        gates_(arena.uninitialised<Gate<T>>(count_)) {
+    const int row_words = network.mask_words();
+    words_ = arena.uninitialised<uint64_t>(int64_t{capacity} * row_words);
+    for (int l = 0; l < count_; ++l) {
       const T slope = static_cast<T>(network.layers[l].slope);
-      gates_.push_back({{{nullptr, words}, slope, slope == 0 && finite_weights}, offset});
-      offset += ceil_div(network.layers[l].out, kBlock);
+      gates_[l] = {{words_ + span_, row_words}, slope, slope == 0 && may_skip_zeros};
+      span_ += Layout::mask_offset(network.layers[l].out);
     }
   }
 
+  // Keeps the masks at `words` from now on.
   void move_to(uint64_t* words) {
-    for (auto& [gate, offset] : gates_) gate.mask.words = words + offset;
+    for (int l = 0; l < count_; ++l) gates_[l].mask.words = words + (gates_[l].mask.words - words_);
+    words_ = words;
   }
 
-  const Gate<T>& operator[](int l) const { return gates_[l].first; }
+  // Copies the masks of some rows of the block at `words`, from the tile's row `at` on.
+  void gather(const uint64_t* words, RowSet rows, int at) const {
+    Layout::gather_masks(words, rows, span_, words_, at);
+  }
+
+  // Null before the first layer and after the last.
+  const Gate<T>* after(int l) const { return 0 <= l && l < count_ ? gates_ + l : nullptr; }
+  Bits nonzero(int l) const { return after(l) ? gates_[l].nonzero() : Bits{}; }
 
  private:
-  std::vector<std::pair<Gate<T>, int>> gates_;
+  int count_, span_ = 0;
+  Gate<T>* gates_;
+  uint64_t* words_;
 };
 
-// Transposed weights and padded biases, packed once per call and shared by all threads.
-template <class T>
+// The weights and biases as operands, prepared once per call and shared by all threads.
+template <class Layout>
 struct PackedNetwork {
+  using T = typename Layout::Real;
   const Network& network;
-  std::vector<Matrix<T>> weights, biases;
-  bool finite = true;
+  typename Layout::Weights* weights;
+  Matrix<T>* biases;
+  bool may_skip_zeros = true;
 
-  PackedNetwork(const Context& context, Arena& arena, const Network& network) : network(network) {
+  PackedNetwork(const Context& context, Arena& arena, const Network& network)
+      : network(network),
+        weights(arena.zeros<typename Layout::Weights>(network.layers.size())),
+        biases(arena.zeros<Matrix<T>>(network.layers.size())) {
     for (size_t l = 0; l < network.layers.size(); ++l) {
       const Layer& layer = network.layers[l];
-      weights.push_back(
-          pack<T>(context, arena, weight_array(layer.weight, network, l).transposed()));
-      finite = finite && all_finite(weights.back());
+      weights[l] =
+          Layout::weights(context, arena, weight_array(layer.weight, network, l).transposed());
+      may_skip_zeros = may_skip_zeros && Layout::may_skip_zeros(weights[l]);
       const Array bias = Array::of(layer.bias, network.dtype, 1, layer.out);
-      biases.push_back(layer.bias ? pack<T>(context, arena, bias) : Matrix<T>{});
+      if (layer.bias) biases[l] = pack<T>(context, arena, bias);
     }
   }
 };
 
 // One thread's activations.
-template <class T>
+template <class Layout>
 class ForwardTile {
  public:
-  Gates<T> gates;
+  using Tile = typename Layout::Tile;
+  Gates<Layout> gates;
 
-  ForwardTile(Arena& arena, const PackedNetwork<T>& packed, int capacity)
-      : gates(packed.network, packed.finite), packed_(packed) {
-    const Network& network = packed.network;
-    values_.push_back(Matrix<T>::uninitialised(arena, capacity, network.inputs()));
-    for (const Layer& layer : network.layers) {
-      values_.push_back(Matrix<T>::uninitialised(arena, capacity, layer.out));
+  ForwardTile(Arena& arena, const PackedNetwork<Layout>& packed, int capacity)
+      : gates(arena, packed.network, packed.may_skip_zeros, capacity),
+        packed_(packed),
+        values_(arena.zeros<Tile>(packed.network.layers.size() + 1)) {
+    const auto& layers = packed.network.layers;
+    for (size_t l = 0; l <= layers.size(); ++l) {
+      values_[l] = Tile::uninitialised(arena, capacity, l == 0 ? layers[0].in : layers[l - 1].out);
     }
-    gates.move_to(arena.uninitialised<uint64_t>(int64_t{capacity} * network.mask_words()));
   }
 
-  // Takes rows [first, first + rows) of x. They are copied only to be converted or `padded`.
-  void read(const void* x, int64_t first, int rows, bool padded) {
+  // Runs rows [first, first + rows) of x through the first `layers` layers. Unless x is
+  // `only_multiplied`, values(0) is a copy that the caller may overwrite.
+  void run(const void* x, int64_t first, int rows, int layers, bool only_multiplied) {
     const Network& network = packed_.network;
-    const int cols = network.inputs();
-    if (padded || network.dtype != real_dtype(network.dtype)) {
-      input_ = values_[0].top(rows);
-      read_rows(Array::of(x, network.dtype, rows, cols, first), input_, 0, rows);
-    } else {
-      input_ = Matrix<T>::view(static_cast<const T*>(x) + first * cols, rows, cols, cols);
+    input_ = Layout::read(Array::of(x, network.dtype, rows, network.inputs(), first), values_[0],
+                          only_multiplied);
+    for (int l = 0; l < layers; ++l) {
+      Layout::layer(values(l), gates.nonzero(l - 1), packed_.weights[l], packed_.biases[l],
+                    gates.after(l), values(l + 1));
     }
   }
 
   // The input of layer l, or with l equal to the depth, the network's output.
-  Matrix<T> values(int l) const { return l == 0 ? input_ : values_[l].top(input_.rows); }
-  Bits nonzero(int l) const { return l == 0 ? Bits{} : gates[l - 1].nonzero(); }
-
-  // Runs the first `layers` layers, calling inspect(l, pre-activations) on each.
-  template <class Inspect>
-  void run(int layers, Inspect&& inspect) const {
-    for (int l = 0; l < layers; ++l) {
-      const Matrix<T> z = values(l + 1), &bias = packed_.biases[l];
-      multiply(values(l), nonzero(l), packed_.weights[l], z, bias.repeat(0, z.rows));
-      inspect(l, z);
-      if (l + 2 < static_cast<int>(values_.size())) gates[l].activate(z);
-    }
-  }
-
-  void run(int layers) const {
-    run(layers, [](int, const Matrix<T>&) {});
-  }
+  Tile values(int l) const { return l == 0 ? input_ : values_[l].top(input_.rows); }
 
  private:
-  const PackedNetwork<T>& packed_;
-  std::vector<Matrix<T>> values_;
-  Matrix<T> input_;
+  const PackedNetwork<Layout>& packed_;
+  Tile* values_;
+  Tile input_;
 };
 
 }  // namespace monofast::MONOFAST_ISA

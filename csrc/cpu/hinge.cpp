@@ -1,4 +1,6 @@
 // The hinge on the input partials, its mean over rows, and its backward pass.
+#include <cmath>
+
 #include "cpu/jacobian.h"
 
 namespace monofast::MONOFAST_ISA {
@@ -9,47 +11,71 @@ struct Totals {
   int64_t active = 0;
 };
 
+// The rows of a block in which constraint `c` is active.
+RowSet& active_rows(const Constraints& constraints, int64_t block, int c) {
+  return reinterpret_cast<RowSet*>(constraints.active)[block * constraints.count + c];
+}
+
+// Calls body(group, rows) for each group that has some of these rows of the block at `first`.
+template <class Body>
+MONOFAST_INLINE void for_groups(int64_t group_rows, int64_t first, RowSet rows, Body&& body) {
+  for (int64_t group = first / group_rows; rows; ++group) {
+    const RowSet own =
+        rows & first_rows(std::min<int64_t>(kBlock, (group + 1) * group_rows - first));
+    if (own) body(group, own);
+    rows ^= own;
+  }
+}
+
+// Adds the hinges of some rows of a block to `total`, and returns the rows in which they are
+// active.
 template <class T>
+MONOFAST_INLINE RowSet add_hinges(const T* partials, T gain, T t, RowSet rows, Totals& total) {
+  RowSet active = 0;
+  Vec<T> sum{};
+  unrolled<kBlock / kLanes<T>>([&](auto v) __attribute__((always_inline)) {
+    constexpr int first = v * kLanes<T>;
+    const Vec<T> slope = gain * load(partials + first);
+    const Vec<T> gap = where_set<T>(rows, first, (t - slope) + slope * 0, Vec<T>{});
+    active |= positive_or_nan<T>(gap) << first;
+    sum += where_positive_or_nan<T>(gap, Vec<T>{});
+  });
+  total.hinge += sum_of_lanes<T>(sum);
+  return active;
+}
+
+template <class Layout>
 void hinge_forward(const Context& context, const HingeForward& job) {
+  using T = typename Layout::Real;
   const Orientation chain(job.jacobian);
   const Constraints& constraints = job.constraints;
   const int64_t count = constraints.count, cells = constraints.groups * count;
   const int64_t group_rows = job.jacobian.rows / constraints.groups;
-  const auto tasks = Tasks::balanced(context, job.jacobian.rows, chain.row_cost());
+  const Tasks tasks = sweep_tasks(context, chain);
   // The spare cells keep tasks off each other's cache lines.
   const int64_t task_stride = cells + 4;
   std::vector<Totals> totals(tasks.count * task_stride);
 
-  const auto emit = [&](int task, int64_t first, int source, const Matrix<T>& partials,
-                        const T* poison) {
-    for (int top = 0, bottom; top < partials.rows; top = bottom) {
-      const int64_t group = (first + top) / group_rows;
-      bottom = static_cast<int>(std::min<int64_t>(partials.rows, (group + 1) * group_rows - first));
-      for (int sink = 0; sink < chain.sinks; ++sink) {
-        const int c = constraints.slots[chain.position(source, sink)];
-        if (c < 0) continue;
-        const T gain = static_cast<const T*>(constraints.gain)[c];
-        const T t = static_cast<const T*>(job.t)[group * count + c];
-        const T* column = partials.at(0, sink);
-        const int64_t stride = partials.row_stride;
-        uint8_t* flags = constraints.active ? constraints.active + first * count + c : nullptr;
-        Totals run;
-        for (int r = top; r < bottom; ++r) {
-          const T slope = gain * column[r * stride];
-          const T gap = (t - slope) + (slope * 0 + poison[r]);
-          // Arithmetic, not a branch: which rows are active is unpredictable.
-          const bool active = !(gap <= 0);
-          run.hinge += bit_cast<T>(bit_cast<LaneInt<T>>(gap) & -LaneInt<T>{active});
-          run.active += active;
-          if (flags) flags[r * count] = active;
-        }
+  const auto emit = [&](int task, int64_t first, int source, const typename Layout::Tile& partials,
+                        RowSet poisoned) {
+    T scratch[kBlock];
+    for (int sink = 0; sink < chain.sinks; ++sink) {
+      const int c = constraints.slots[chain.position(source, sink)];
+      if (c < 0) continue;
+      const T *column = Layout::column(partials, sink, scratch),
+              gain = static_cast<const T*>(constraints.gain)[c];
+      RowSet active = poisoned;
+      for_groups(group_rows, first, first_rows(partials.rows), [&](int64_t group, RowSet rows) {
         Totals& total = totals[task * task_stride + group * count + c];
-        total.hinge += run.hinge;
-        total.active += run.active;
-      }
+        active |=
+            add_hinges(column, gain, static_cast<const T*>(job.t)[group * count + c], rows, total);
+        total.active += __builtin_popcountll(active & rows);
+        if (poisoned & rows) total.hinge = NAN;
+      });
+      if (constraints.active) active_rows(constraints, first / kBlock, c) = active;
     }
   };
-  sweep_rows<T>(context, chain, tasks, job.x, job.y, emit);
+  sweep_rows<Layout>(context, chain, tasks, job.x, job.y, std::ref(emit));
 
   for (int64_t cell = 0; cell < cells; ++cell) {
     double hinge = 0, active = 0;
@@ -62,8 +88,9 @@ void hinge_forward(const Context& context, const HingeForward& job) {
   }
 }
 
-template <class T>
+template <class Layout>
 void hinge_backward(const Context& context, const HingeBackward& job) {
+  using T = typename Layout::Real;
   const Orientation chain(job.jacobian);
   const Constraints& constraints = job.constraints;
   const int64_t count = constraints.count;
@@ -76,40 +103,49 @@ void hinge_backward(const Context& context, const HingeBackward& job) {
     seeds[cell] = -static_cast<const T*>(job.upstream)[cell] * gain / group_rows;
   }
 
-  std::vector<int64_t> rows;
-  const uint8_t *flags = constraints.active, *end = flags + job.jacobian.rows * count;
-  while (const void* next = std::memchr(flags, 1, end - flags)) {
-    rows.push_back((static_cast<const uint8_t*>(next) - constraints.active) / count);
-    flags = constraints.active + (rows.back() + 1) * count;
-  }
-
-  const auto seed = [&](int64_t row, int source, const Matrix<T>& tile, int tile_row) {
-    const T* group_seeds = seeds.data() + row / group_rows * count;
-    const uint8_t* active = constraints.active + row * count;
-    bool any = false;
-    for (int sink = 0; sink < chain.sinks; ++sink) {
-      const int c = constraints.slots[chain.position(source, sink)];
-      const T value = c < 0 ? 0 : group_seeds[c] * active[c];
-      *tile.at(tile_row, sink) = value;
-      any |= value != 0;
-    }
-    return any;
+  const auto live = [&](int64_t block, int source) {
+    const int64_t first = block * kBlock;
+    const RowSet all = first_rows(std::min<int64_t>(kBlock, job.jacobian.rows - first));
+    RowSet found = 0;
+    for_groups(group_rows, first, all, [&](int64_t group, RowSet rows) {
+      for (int sink = 0; sink < chain.sinks; ++sink) {
+        const int c = constraints.slots[chain.position(source, sink)];
+        if (c >= 0 && seeds[group * count + c] != 0)
+          found |= rows & active_rows(constraints, block, c);
+      }
+    });
+    return found;
   };
-  backpropagate<T>(context, chain, rows, seed);
+  const auto write = [&](int64_t block, int source, RowSet all, const typename Layout::Tile& tile,
+                         int at) {
+    for_groups(group_rows, block * kBlock, all, [&](int64_t group, RowSet rows) {
+      for (int sink = 0; sink < chain.sinks; ++sink) {
+        const int c = constraints.slots[chain.position(source, sink)];
+        const RowSet active = c < 0 ? 0 : active_rows(constraints, block, c);
+        const T values[] = {0, c < 0 ? 0 : seeds[group * count + c]};
+        T* to = tile.at(at, sink);
+        for_each_row(rows, [&](int row) {
+          *std::exchange(to, to + tile.row_stride) = values[active >> row & 1];
+        });
+      }
+      at += __builtin_popcountll(rows);
+    });
+  };
+  backpropagate<Layout>(context, chain, {std::ref(live), std::ref(write)});
 }
 
 }  // namespace
 
 template <>
 void run(const Context& context, const HingeForward& job) {
-  with_real(job.jacobian.network.dtype,
-            [&](auto real) { hinge_forward<decltype(real)>(context, job); });
+  with_layout(job.jacobian.network,
+              [&](auto layout) { hinge_forward<decltype(layout)>(context, job); });
 }
 
 template <>
 void run(const Context& context, const HingeBackward& job) {
-  with_real(job.jacobian.network.dtype,
-            [&](auto real) { hinge_backward<decltype(real)>(context, job); });
+  with_layout(job.jacobian.network,
+              [&](auto layout) { hinge_backward<decltype(layout)>(context, job); });
 }
 
 }  // namespace monofast::MONOFAST_ISA

@@ -3,88 +3,122 @@
 namespace monofast::MONOFAST_ISA {
 namespace {
 
-// One thread's sweep: values[i] is what enters link i, and values[links] the partials.
-template <class T>
-struct Sweep {
-  const Orientation& chain;
-  const std::vector<Matrix<T>>& links;
-  std::vector<Matrix<T>> values;
+// The links as operands, shared by all threads. The first is only ever read by rows.
+template <class Layout>
+struct Links {
+  using Weights = typename Layout::Weights;
+  Matrix<typename Layout::Real> first;
+  Weights* later;  // indexed by link
 
-  Sweep(Arena& arena, const Orientation& chain, const std::vector<Matrix<T>>& links, int capacity)
-      : chain(chain), links(links), values(1) {
-    for (const auto& link : links) {
-      values.push_back(Matrix<T>::uninitialised(arena, capacity, link.cols));
+  // Prepares the links before `end`. `forward` are the layers' own operands, or null.
+  Links(const Context& context, Arena& arena, const Orientation& chain, int end,
+        const Weights* forward)
+      : first(pack<typename Layout::Real>(context, arena, chain.link_weight(0))),
+        later(arena.zeros<Weights>(chain.links)) {
+    for (int i = 1; i < end; ++i) {
+      const bool same = forward && !chain.from_outputs;
+      later[i] = same ? forward[i] : Layout::weights(context, arena, chain.link_weight(i));
+    }
+  }
+};
+
+// One thread's sweep: values[i] is what enters link i, and values[links] the partials.
+template <class Layout>
+struct Sweep {
+  using Tile = typename Layout::Tile;
+  const Orientation& chain;
+  const Links<Layout>& links;
+  Tile* values;
+
+  Sweep(Arena& arena, const Orientation& chain, const Links<Layout>& links, int capacity)
+      : chain(chain), links(links), values(arena.zeros<Tile>(chain.links + 1)) {
+    for (int i = 0; i < chain.links; ++i) {
+      values[i + 1] = Tile::uninitialised(arena, capacity, chain.link_weight(i).cols);
     }
   }
 
   // Fills values[1..last] and returns the last of them.
-  Matrix<T> run(const Gates<T>& gates, int source, int rows, int last) const {
-    Matrix<T> carried = links[0].repeat(source, rows);
-    for (int i = 1; i <= last && i < chain.links; ++i) {
-      const Gate<T>& gate = gates[chain.gate(i)];
-      gate.pass(carried, values[i].top(rows));
-      if (i == last) return values[i].top(rows);
-      carried = values[i + 1].top(rows);
-      multiply(values[i].top(rows), gate.nonzero(), links[i], carried);
+  Tile run(const Gates<Layout>& gates, int source, int rows, int last) const {
+    const auto start = links.first.repeat(source, rows);
+    if constexpr (std::is_same_v<const Tile, decltype(start)>) {
+      if (chain.links == 1) return start;  // a lone layer is never narrow
     }
-    return carried;
+    Layout::repeat(start, *gates.after(chain.gate(1)), values[1].top(rows));
+    for (int i = 1; i < last; ++i) {
+      Layout::link(values[i].top(rows), gates.nonzero(chain.gate(i)), links.later[i],
+                   gates.after(chain.gate(i + 1)), values[i + 1].top(rows));
+    }
+    return values[last].top(rows);
+  }
+};
+
+// What the backward pass needs of the weights.
+template <class Layout>
+struct BackwardLinks : Links<Layout> {
+  using T = typename Layout::Real;
+  using Weights = typename Layout::Weights;
+  Matrix<T> second;
+  Weights* transposed;  // from the third link on
+
+  BackwardLinks(const Context& context, Arena& arena, const Orientation& chain)
+      : Links<Layout>(context, arena, chain, chain.links - 1, nullptr),
+        transposed(arena.zeros<Weights>(chain.links)) {
+    if constexpr (std::is_same_v<Weights, Matrix<T>>) {
+      if (chain.links > 2) second = this->later[1];
+    }
+    if (chain.links > 1 && !second.data) second = pack<T>(context, arena, chain.link_weight(1));
+    for (int i = 2; i < chain.links; ++i) {
+      transposed[i] = Layout::weights(context, arena, chain.link_weight(i).transposed());
+    }
   }
 };
 
 // One task's share of the links' gradients.
-template <class T>
+template <class Layout>
 class LinkGradients {
  public:
-  std::vector<Matrix<T>> sums;
+  using T = typename Layout::Real;
+  using Tile = typename Layout::Tile;
+  Matrix<T>* sums;
+  const Gates<Layout> gates;
 
-  // `transposed` holds the links from the third on.
   LinkGradients(Arena& results, Arena& scratch, const Orientation& chain,
-                const std::vector<Matrix<T>>& links, const std::vector<Matrix<T>>& transposed,
-                int capacity)
-      : chain_(chain),
+                const BackwardLinks<Layout>& links, int capacity)
+      : sums(results.zeros<Matrix<T>>(chain.links)),
+        gates(scratch, chain.network, true, capacity),
+        chain_(chain),
         links_(links),
-        transposed_(transposed),
-        gates_(chain.network, true),
         sweep_(scratch, chain, links, capacity),
-        mask_words_(chain.network.mask_words()),
-        masks_(scratch.uninitialised<uint64_t>(int64_t{capacity} * mask_words_)) {
-    gates_.move_to(masks_);
-    for (const auto& link : links) sums.push_back(Matrix<T>::zeros(results, link.rows, link.cols));
-    if (chain.links == 1) return;
-    gated_ = chain.sources == 1 ? sums[1] : Matrix<T>::zeros(scratch, links[1].rows, links[1].cols);
-    ones_ = Matrix<T>::uninitialised(scratch, 1, links[1].rows);
-    std::fill_n(ones_.data, ones_.storage(), T{1});
-    spare_.resize(chain.links);
-    for (int i = 2; i < chain.links; ++i) {
-      spare_[i] = Matrix<T>::uninitialised(scratch, capacity, links[i].rows);
+        tangents_(scratch.zeros<Tile>(chain.links)) {
+    for (int i = 0; i < chain.links; ++i) {
+      const Array link = chain.link_weight(i);
+      sums[i] = Matrix<T>::zeros(results, link.rows, link.cols);
+      if (i >= 2) tangents_[i] = Tile::uninitialised(scratch, capacity, link.rows);
     }
+    seeds().clear();
+    if (chain.links == 1) return;
+    gated_ = chain.sources == 1 ? sums[1] : Matrix<T>::zeros(scratch, sums[1].rows, sums[1].cols);
+    ones_ = Matrix<T>::uninitialised(scratch, 1, gated_.rows);
+    std::fill_n(ones_.data, ones_.storage(), T{1});
   }
 
   // Where the caller writes the gradient of the partials, one row per tile row.
-  const Matrix<T>& seeds() const { return sweep_.values.back(); }
-
-  void take_masks(int tile_row, int64_t row) {
-    const uint64_t* from = chain_.jacobian.masks + row * mask_words_;
-    for (int w = 0; w < mask_words_; ++w) masks_[tile_row * mask_words_ + w] = from[w];
-  }
+  const Tile& seeds() const { return sweep_.values[chain_.links]; }
 
   void add_tile(int source, int rows) {
-    Matrix<T> tangent = seeds().top(rows);
-    if (chain_.links == 1) return add_rows(tangent, sums[0].repeat(source, 1));
-    if (chain_.links > 2) sweep_.run(gates_, source, rows, chain_.links - 1);
-    Bits nonzero;
+    Tile tangent = seeds().top(rows);
+    if (chain_.links == 1) return Layout::add_up(tangent, sums[0].repeat(source, 1));
+    if (chain_.links > 2) sweep_.run(gates, source, rows, chain_.links - 1);
     for (int i = chain_.links - 1; i >= 2; --i) {
-      const Gate<T>& gate = gates_[chain_.gate(i)];
-      add_outer_products(sweep_.values[i].top(rows), gate.nonzero(), tangent, sums[i]);
-      multiply(tangent, nonzero, transposed_[i], spare_[i].top(rows));
-      tangent = spare_[i].top(rows);
-      gate.pass(tangent, tangent);
-      nonzero = gate.nonzero();
+      const int gate = chain_.gate(i);
+      Layout::add_outer(sweep_.values[i].top(rows), gates.nonzero(gate), tangent, sums[i]);
+      Layout::link(tangent, gates.nonzero(chain_.gate(i + 1)), links_.transposed[i],
+                   gates.after(gate), tangents_[i].top(rows));
+      tangent = tangents_[i].top(rows);
     }
-    const Gate<T>& gate = gates_[chain_.gate(1)];
-    const Matrix<T> derivative = sweep_.values[1].top(rows);
-    gate.pass(ones_.repeat(0, rows), derivative);
-    add_outer_products(derivative, gate.nonzero(), tangent, gated_);
+    const Tile derivative = sweep_.values[1].top(rows);
+    Layout::repeat(ones_, *gates.after(chain_.gate(1)), derivative);
+    Layout::add_outer(derivative, gates.nonzero(chain_.gate(1)), tangent, gated_);
   }
 
   // The source's row of B0 is the same for all rows, so it can be left out of the sum over them,
@@ -94,7 +128,7 @@ class LinkGradients {
     if (chain_.links == 1) return;
     for_runs(0, gated_.cols, kPanel<T>, [&](int col, int cols) {
       for (int k = 0; k < gated_.rows; ++k) {
-        const T scale = *links_[0].at(source, k), *weights = links_[1].at(k, col);
+        const T scale = *links_.first.at(source, k), *weights = links_.second.at(k, col);
         T *gated = gated_.at(k, col), *sum = sums[1].at(k, col);
         Vec<T> dot{};
         for (int j = 0; j < cols; j += kLanes<T>) {
@@ -103,108 +137,117 @@ class LinkGradients {
           store(gated + j, Vec<T>{});  // first, since with one source it is the sum itself
           store(sum + j, load(sum + j) + scale * value);
         }
-        T total = 0;
-        for (int lane = 0; lane < kLanes<T>; ++lane) total += dot[lane];
-        *sums[0].at(source, k) += total;
+        *sums[0].at(source, k) += sum_of_lanes<T>(dot);
       }
     });
   }
 
  private:
   const Orientation& chain_;
-  const std::vector<Matrix<T>>&links_, &transposed_;
-  Gates<T> gates_;
-  Sweep<T> sweep_;
-  int mask_words_;
-  uint64_t* masks_;
+  const BackwardLinks<Layout>& links_;
+  Sweep<Layout> sweep_;
+  Tile* tangents_;
   Matrix<T> gated_, ones_;
-  std::vector<Matrix<T>> spare_;
 };
+
+// Removes the first `count` rows from a set, and returns them.
+RowSet take_rows(RowSet& rows, int count) {
+  const RowSet before = rows;
+  if (__builtin_popcountll(rows) <= count) rows = 0;
+  for (; rows && count; --count) rows &= rows - 1;
+  return before ^ rows;
+}
 
 }  // namespace
 
-template <class T>
+template <class Layout>
 void sweep_rows(const Context& context, const Orientation& chain, const Tasks& tasks, const void* x,
-                void* y, const Emit<T>& emit) {
+                void* y, const Emit<Layout>& emit) {
   const Network& network = chain.network;
   Arena shared;
-  const PackedNetwork<T> packed(context, shared, network);
-  std::vector<Matrix<T>> links;
-  for (int i = 0; i < chain.links; ++i) {
-    const bool same_as_forward = !chain.from_outputs && i > 0;
-    links.push_back(same_as_forward ? packed.weights[i]
-                                    : pack<T>(context, shared, chain.link_weight(i)));
-  }
+  const PackedNetwork<Layout> packed(context, shared, network);
+  const Links<Layout> links(context, shared, chain, chain.links, packed.weights);
   const int mask_words = network.mask_words();
 
   tasks.run(context, [&](int task, int64_t begin, int64_t end) {
     Arena arena;
-    const int capacity = tile_rows(network, end - begin);
-    ForwardTile<T> tile(arena, packed, capacity);
-    const Sweep<T> sweep(arena, chain, links, capacity);
-    T* poison = arena.uninitialised<T>(capacity);
+    const int capacity = tile_rows<Layout>(network, end - begin);
+    ForwardTile<Layout> tile(arena, packed, capacity);
+    const Sweep<Layout> sweep(arena, chain, links, capacity);
+    RowSet* poisoned = arena.uninitialised<RowSet>(capacity / kBlock);
 
     for_runs(begin, end, capacity, [&](int64_t first, int rows) {
       if (chain.jacobian.masks) tile.gates.move_to(chain.jacobian.masks + first * mask_words);
-      tile.read(x, first, rows, false);
-      std::fill_n(poison, rows, T{});
-      tile.run(chain.links, [&](int l, const Matrix<T>& z) {
-        // Any input that is not finite shows in every unit of the first layer, so one will do.
-        const int cols = l + 1 == chain.links ? z.cols : l == 0;
-        for (int j = 0; j < cols; ++j) {
-          for (int r = 0; r < rows; ++r) poison[r] += *z.at(r, j) * 0;
-        }
+      tile.run(x, first, rows, chain.links, true);
+      const auto input = tile.values(0), output = tile.values(chain.links);
+      if (y)
+        Layout::write(output, Array::of(y, real_dtype(network.dtype), rows, output.cols, first));
+      for_runs(0, rows, kBlock, [&](int top, int count) {
+        poisoned[top / kBlock] = Layout::not_finite(input.from_row(top, count)) |
+                                 Layout::not_finite(output.from_row(top, count));
       });
-      if (y) {
-        const auto to = Array::of(y, real_dtype(network.dtype), rows, network.outputs(), first);
-        write_rows(tile.values(chain.links), to, 0, rows);
-      }
       for (int source = 0; source < chain.sources; ++source) {
-        emit(task, first, source, sweep.run(tile.gates, source, rows, chain.links), poison);
+        const auto partials = sweep.run(tile.gates, source, rows, chain.links);
+        for_runs(0, rows, kBlock, [&](int top, int count) {
+          emit(task, first + top, source, partials.from_row(top, count), poisoned[top / kBlock]);
+        });
       }
     });
   });
 }
 
-template <class T>
-void backpropagate(const Context& context, const Orientation& chain,
-                   const std::vector<int64_t>& rows, const Seed<T>& seed) {
+template <class Layout>
+void backpropagate(const Context& context, const Orientation& chain, const Seeds<Layout>& seeds) {
+  using T = typename Layout::Real;
   const Network& network = chain.network;
+  const int64_t blocks = ceil_div(chain.jacobian.rows, kBlock), sources = chain.sources;
+  Arena shared;
+  RowSet* live = shared.uninitialised<RowSet>(blocks * sources);
+  int64_t *sweeps_before = shared.uninitialised<int64_t>(blocks), sweeps = 0;
+  for (int64_t block = 0; block < blocks; ++block) {
+    sweeps_before[block] = sweeps;
+    for (int source = 0; source < sources; ++source) {
+      sweeps += __builtin_popcountll(live[block * sources + source] = seeds.live(block, source));
+    }
+  }
+
   for (int l = 0; l < chain.links; ++l) {
     const Layer& layer = network.layers[l];
     if (layer.grad_bias) Array::of(layer.grad_bias, network.dtype, 1, layer.out).clear();
-    if (layer.grad_weight && (l == 0 || rows.empty())) {
+    if (layer.grad_weight && (l == 0 || sweeps == 0)) {
       weight_array(layer.grad_weight, network, l).clear();
     }
   }
-  if (rows.empty()) return;
+  if (sweeps == 0) return;
 
-  Arena shared;
-  std::vector<Matrix<T>> links, transposed(chain.links);
-  for (int i = 0; i < chain.links; ++i) {
-    links.push_back(pack<T>(context, shared, chain.link_weight(i)));
-    if (i >= 2) transposed[i] = pack<T>(context, shared, chain.link_weight(i).transposed());
-  }
-
-  const Tasks tasks = gradient_tasks(context, rows.size(), chain.row_cost(), weight_count(network));
+  const BackwardLinks<Layout> links(context, shared, chain);
+  const int64_t size = weight_count(network), block_words = int64_t{kBlock} * network.mask_words();
+  const Tasks tasks = gradient_tasks(context, sweeps, 2 * size, size).in_steps_of(kBlock);
   std::vector<Arena> results(tasks.count);
-  std::vector<std::vector<Matrix<T>>> sums(tasks.count);
-  tasks.run(context, [&](int task, int64_t begin, int64_t end) {
+  Matrix<T>** sums = shared.zeros<Matrix<T>*>(tasks.count);
+  tasks.run(context, [&](int task, int64_t first_sweep, int64_t end_sweep) {
+    const auto block_at = [&](int64_t sweep) {
+      return std::lower_bound(sweeps_before, sweeps_before + blocks, sweep) - sweeps_before;
+    };
+    const int64_t begin = block_at(first_sweep), end = block_at(end_sweep);
     Arena scratch;
-    const int capacity = tile_rows(network, end - begin);
-    LinkGradients<T> gradients(results[task], scratch, chain, links, transposed, capacity);
-    gradients.seeds().clear();
-    for (int source = 0; source < chain.sources; ++source) {
+    const int capacity = tile_rows<Layout>(network, end_sweep - first_sweep);
+    LinkGradients<Layout> gradients(results[task], scratch, chain, links, capacity);
+    for (int source = 0; source < sources; ++source) {
       int filled = 0;
-      for (int64_t i = begin; i < end; ++i) {
-        if (!seed(rows[i], source, gradients.seeds(), filled)) continue;
-        gradients.take_masks(filled++, rows[i]);
-        if (filled == capacity) gradients.add_tile(source, std::exchange(filled, 0));
+      for (int64_t block = begin; block < end; ++block) {
+        for (RowSet left = live[block * sources + source]; left;) {
+          const RowSet rows = take_rows(left, capacity - filled);
+          seeds.write(block, source, rows, gradients.seeds(), filled);
+          gradients.gates.gather(chain.jacobian.masks + block * block_words, rows, filled);
+          filled += __builtin_popcountll(rows);
+          if (filled == capacity) gradients.add_tile(source, std::exchange(filled, 0));
+        }
       }
       if (filled) gradients.add_tile(source, filled);
       gradients.finish_source(source);
     }
-    sums[task] = std::move(gradients.sums);
+    sums[task] = gradients.sums;
   });
 
   for (int i = 0; i < chain.links; ++i) {
@@ -215,12 +258,10 @@ void backpropagate(const Context& context, const Orientation& chain,
   }
 }
 
-#define MONOFAST_INSTANTIATE(T)                                                                  \
-  template void sweep_rows(const Context&, const Orientation&, const Tasks&, const void*, void*, \
-                           const Emit<T>&);                                                      \
-  template void backpropagate(const Context&, const Orientation&, const std::vector<int64_t>&,   \
-                              const Seed<T>&);
-MONOFAST_INSTANTIATE(float)
-MONOFAST_INSTANTIATE(double)
+#define MONOFAST_INSTANTIATE(Layout)                                                              \
+  template void sweep_rows<Layout>(const Context&, const Orientation&, const Tasks&, const void*, \
+                                   void*, const Emit<Layout>&);                                   \
+  template void backpropagate(const Context&, const Orientation&, const Seeds<Layout>&);
+MONOFAST_FOR_LAYOUTS(MONOFAST_INSTANTIATE)
 
 }  // namespace monofast::MONOFAST_ISA

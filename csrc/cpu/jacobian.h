@@ -26,7 +26,7 @@ struct Orientation {
         sinks(from_outputs ? jacobian.n_features : network.outputs()) {}
 
   int layer(int link) const { return from_outputs ? links - 1 - link : link; }
-  // The hidden layer whose gate stands before `link`.
+  // The hidden layer whose gate stands before `link`; past the last link, none.
   int gate(int link) const { return from_outputs ? links - 1 - link : link - 1; }
 
   // `data` is that layer's weight or its gradient.
@@ -53,24 +53,32 @@ struct Orientation {
   int64_t row_cost() const { return weight_count(network) * (1 + sources); }
 };
 
-// Takes (task, first row, source, partials [rows, sinks], poison) for one tile and source. `poison`
-// is, for each row, 0 or, where its input or output is not finite, NaN.
-template <class T>
-using Emit = std::function<void(int, int64_t, int, const Matrix<T>&, const T*)>;
+// Takes (task, first row, source, partials [rows, sinks], poisoned) for one block and source. The
+// poisoned rows are those whose input or output is not finite.
+template <class Layout>
+using Emit = std::function<void(int, int64_t, int, const typename Layout::Tile&, RowSet)>;
+
+inline Tasks sweep_tasks(const Context& context, const Orientation& chain) {
+  return Tasks::balanced(context, chain.jacobian.rows, chain.row_cost()).in_steps_of(kBlock);
+}
 
 // Emits the partials of all rows of x, and writes the network's output to `y` unless that is null.
-template <class T>
+template <class Layout>
 void sweep_rows(const Context& context, const Orientation& chain, const Tasks& tasks, const void* x,
-                void* y, const Emit<T>& emit);
+                void* y, const Emit<Layout>& emit);
 
-// Takes (row, source, seeds, tile row): writes the gradient of that source's partials to the tile
-// row of `seeds`, and says whether any of it is not zero.
-template <class T>
-using Seed = std::function<bool(int64_t, int, const Matrix<T>&, int)>;
+// The gradient of the partials, a block of rows and a source at a time.
+template <class Layout>
+struct Seeds {
+  // Takes (block, source); gives the rows in which that gradient is not all zero.
+  std::function<RowSet(int64_t, int)> live;
+  // Takes (block, source, rows, tile, at); writes those rows' gradients from the tile's row `at`
+  // on.
+  std::function<void(int64_t, int, RowSet, const typename Layout::Tile&, int)> write;
+};
 
-// Writes the layers' gradients, to which only `rows` contribute.
-template <class T>
-void backpropagate(const Context& context, const Orientation& chain,
-                   const std::vector<int64_t>& rows, const Seed<T>& seed);
+// Writes the layers' gradients. Live rows are packed into tiles, and the others cost nothing.
+template <class Layout>
+void backpropagate(const Context& context, const Orientation& chain, const Seeds<Layout>& seeds);
 
 }  // namespace monofast::MONOFAST_ISA

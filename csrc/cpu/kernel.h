@@ -62,7 +62,7 @@ class Arena {
 // takes a task, so equal inputs and thread counts give equal bits.
 struct Tasks {
   int64_t size;
-  int count;
+  int count, step = 1;
 
   // At most `most` tasks, each worth waking a thread for. `cost` is multiply-adds per item.
   Tasks(int64_t size, int64_t cost, int64_t most) : size(size) {
@@ -78,11 +78,21 @@ struct Tasks {
     return {size, cost, context.threads * std::clamp<int64_t>(per_thread, 1, kMostPerThread)};
   }
 
+  // The same tasks, cut only at multiples of `items`.
+  Tasks in_steps_of(int items) const {
+    Tasks tasks = *this;
+    tasks.step = items;
+    tasks.count = static_cast<int>(std::min<int64_t>(count, ceil_div(size, items)));
+    return tasks;
+  }
+
   // Calls body(task, begin, end) for every task.
   template <class Body>
   void run(const Context& context, Body&& body) const {
-    const auto run_task = [&](int i) { body(i, size * i / count, size * (i + 1) / count); };
-    if (count == 1 || context.threads == 1) {
+    if (count == 1) return body(0, int64_t{0}, size);
+    const auto cut = [&](int i) { return std::min(size, ceil_div(size, step) * i / count * step); };
+    const auto run_task = [&](int i) { body(i, cut(i), cut(i + 1)); };
+    if (context.threads == 1) {
       for (int i = 0; i < count; ++i) run_task(i);
       return;
     }

@@ -51,6 +51,10 @@ struct Matrix {
 
   Matrix top(int count) const { return {data, count, cols, row_stride, panel_stride}; }
 
+  Matrix from_row(int row, int count) const {
+    return {at(row, 0), count, cols, row_stride, panel_stride};
+  }
+
   // One row, seen `count` times.
   Matrix repeat(int row, int count) const { return {at(row, 0), count, cols, 0, panel_stride}; }
 };
@@ -81,12 +85,20 @@ struct Array {
     return {data, dtype, rows, count, row_stride, col_stride, offset, row_index, index};
   }
 
+  // Of an array with no indices.
+  int64_t index(int row, int col) const { return offset + row * row_stride + col * col_stride; }
+
+  // Likewise.
+  Array column_range(int first, int count) const {
+    return {data, dtype, rows, count, row_stride, col_stride, index(0, first)};
+  }
+
   Array transposed() const {
     return {data, dtype, cols, rows, col_stride, row_stride, offset, col_index, row_index};
   }
 
   void clear() const {
-    const size_t bytes = dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+    const size_t bytes = size_of(dtype);
     std::memset(static_cast<char*>(data) + offset * bytes, 0, bytes * rows * cols);
   }
 };

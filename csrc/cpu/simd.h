@@ -97,7 +97,7 @@ MONOFAST_INLINE Vec<T> where(Flags<T> flags, Vec<T> yes, Vec<T> no) {
   return (Vec<T>)((flags & (Flags<T>)yes) | (~flags & (Flags<T>)no));
 }
 
-// One bit per lane. The vector extensions cannot say this, hence the only intrinsics.
+// One bit per lane. The vector extensions cannot say this, hence the intrinsics.
 template <class T>
 MONOFAST_INLINE uint64_t bits_of(Flags<T> flags) {
   [[maybe_unused]] constexpr bool single = sizeof(T) == 4;
@@ -115,6 +115,59 @@ MONOFAST_INLINE uint64_t bits_of(Flags<T> flags) {
   const Flags<T> bits = flags & kLaneBits<T>;
   return single ? vaddvq_u32((uint32x4_t)bits) : vaddvq_u64((uint64x2_t)bits);
 #endif
+}
+
+// AVX-512 keeps flags as bits already, which GCC does not see through the general forms below.
+#if defined(__AVX512F__) && !defined(MONOFAST_VECTOR_BYTES)
+template <class T>
+MONOFAST_INLINE uint64_t positive_or_nan(Vec<T> v) {
+  if constexpr (sizeof(T) == 4)
+    return _mm512_cmp_ps_mask(v, Vec<T>{}, _CMP_NLE_UQ);
+  else
+    return _mm512_cmp_pd_mask(v, Vec<T>{}, _CMP_NLE_UQ);
+}
+
+template <class T>
+MONOFAST_INLINE Vec<T> where_set(uint64_t bits, int first, Vec<T> yes, Vec<T> no) {
+  if constexpr (sizeof(T) == 4)
+    return _mm512_mask_mov_ps(no, bits >> first, yes);
+  else
+    return _mm512_mask_mov_pd(no, bits >> first, yes);
+}
+
+template <class T>
+MONOFAST_INLINE Vec<T> where_positive_or_nan(Vec<T> v, Vec<T> no) {
+  return where_set<T>(positive_or_nan<T>(v), 0, v, no);
+}
+#else
+// One bit per lane.
+template <class T>
+MONOFAST_INLINE uint64_t positive_or_nan(Vec<T> v) {
+  return bits_of<T>(v <= 0) ^ ((uint64_t{1} << kLanes<T>)-1);
+}
+
+// `yes` in the lanes whose bits, from bit `first` on, are set.
+template <class T>
+MONOFAST_INLINE Vec<T> where_set(uint64_t bits, int first, Vec<T> yes, Vec<T> no) {
+  return where<T>(flags_of<T>(bits, first), yes, no);
+}
+
+template <class T>
+MONOFAST_INLINE Vec<T> where_positive_or_nan(Vec<T> v, Vec<T> no) {
+  return where<T>(v <= 0, no, v);
+}
+#endif
+
+// In a tree, whose levels are vector operations.
+template <class T>
+MONOFAST_INLINE T sum_of_lanes(Vec<T> v) {
+  T lanes[kLanes<T>];
+  store(lanes, v);
+  unrolled<__builtin_ctz(kLanes<T>)>([&](auto level) __attribute__((always_inline)) {
+    constexpr int half = kLanes<T> >> (level + 1);
+    unrolled<half>([&](auto i) { lanes[i] += lanes[i + half]; });
+  });
+  return lanes[0];
 }
 
 }  // namespace monofast::MONOFAST_ISA

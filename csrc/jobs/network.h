@@ -36,6 +36,9 @@ struct Network {
   }
 };
 
+// What a forward job saves per row has room for this many rows.
+constexpr int64_t saved_rows(int64_t rows) { return round_up(rows, 64); }
+
 // The Jacobian of the network in some of its inputs, [rows, outputs, n_features]. A row whose
 // input or output is not finite has NaN for every partial.
 struct Jacobian {
@@ -43,7 +46,7 @@ struct Jacobian {
   int64_t rows;
   int n_features;           // at least 1
   const int32_t* features;  // distinct input columns
-  // rows * mask_words() words that the forward job writes, unless null, and the backward job
+  // saved_rows * mask_words() words that the forward job writes, unless null, and the backward job
   // reads. Their order is the kernel's own business.
   uint64_t* masks;
 };
@@ -56,7 +59,8 @@ struct Constraints {
   int count;             // at least 1
   const int32_t* slots;  // [outputs, n_features]: the constraint on that partial, or -1
   const void* gain;      // real [count]: the sign, times any unit of measure
-  uint8_t* active;       // [rows, count]: 0 or 1; written forward, unless null, and read backward
+  // saved_rows * count bytes, 8-aligned, that say which are active; treated like the masks.
+  uint8_t* active;
 };
 
 struct PartialsForward {

@@ -102,7 +102,7 @@ def hinge_forward(
     `words` is the size of a row's masks, or -1 if no backward pass will follow.
     """
     rows, save = x.shape[0], words >= 0
-    size = t.numel() + (rows * words + (rows * gain.shape[0] + 7) // 8 if save else 0)
+    size = t.numel() + ((rows + 63) // 64 * (64 * words + 8 * gain.shape[0]) if save else 0)
     tape, mean = x.new_empty(size, dtype=torch.int64), torch.empty_like(t)
     details = [torch.empty_like(t), t.new_empty(rows, outputs)] if outputs else []
     backend.launch(

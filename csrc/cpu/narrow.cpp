@@ -1,0 +1,272 @@
+#include "cpu/narrow.h"
+
+#include "cpu/transpose.h"
+
+namespace monofast::MONOFAST_ISA {
+namespace {
+
+// A register tile is at most kUnits units by kVectors vectors of rows.
+constexpr int kUnits = 6, kVectors = kRegisters == 32 ? 4 : 2;
+template <class T>
+constexpr int kStripRows = kVectors * kLanes<T>;
+
+template <class T>
+using Tile = typename Narrow<T>::Tile;
+
+// The lanes that a product fills for this many rows.
+template <class T>
+int filled_rows(int rows) {
+  return round_up(rows, kStripRows<T>);
+}
+
+template <class T>
+struct Product {
+  Tile<T> in;
+  typename Narrow<T>::Weights weights;
+  const T* bias;        // or null
+  const Gate<T>* gate;  // or null
+  bool records;         // the gate's mask is written, not read
+  Tile<T> out;
+};
+
+template <int Units, class T>
+MONOFAST_INLINE void finish(const Product<T>& product, int unit, int row,
+                            Vec<T> (&sum)[Units][kVectors]) {
+  T* out = product.out.at(row, unit);
+  const auto store_all = [&](auto u, auto&& value) __attribute__((always_inline)) {
+    unrolled<kVectors>([&](auto v) __attribute__((always_inline)) {
+      store(out + u * kBlock + v * kLanes<T>, value(sum[u][v], v * kLanes<T>));
+    });
+  };
+  if (!product.gate) {
+    return unrolled<Units>([&](auto u) __attribute__((always_inline)) {
+      store_all(u, [](Vec<T> z, int) { return z; });
+    });
+  }
+  uint64_t* masks = product.gate->mask.words + unit;
+  with_slope(product.gate->slope, [&](auto gated) __attribute__((always_inline)) {
+    if (product.records) {
+      unrolled<Units>([&](auto u) __attribute__((always_inline)) {
+        uint64_t open = 0;
+        store_all(u, [&](Vec<T> z, int lane) __attribute__((always_inline)) {
+          open |= positive_or_nan<T>(z) << lane;
+          return gated.activate(z);
+        });
+        masks[u] = row == 0 ? open : masks[u] | open << row;
+      });
+    } else {
+      unrolled<Units>([&](auto u) __attribute__((always_inline)) {
+        const uint64_t open = masks[u] >> row;
+        store_all(u, [&](Vec<T> z, int lane)
+                         __attribute__((always_inline)) { return gated.by_mask(z, open, lane); });
+      });
+    }
+  });
+}
+
+// Units [begin, end) of the product, `Units` at a time.
+template <int Units, class T>
+__attribute__((noinline)) void multiply_units(const Product<T> product, int begin, int end) {
+  const auto [first_weight, in_stride, out_stride] = product.weights;
+  const int64_t step = out_stride;
+  const int rows = kStripRows<T> == kBlock ? kBlock : product.out.rows;
+  for (int unit = begin; unit < end; unit += Units) {
+    for (int row = 0; row < rows; row += kStripRows<T>) {
+      Vec<T> sum[Units][kVectors];
+      unrolled<Units>([&](auto u) __attribute__((always_inline)) {
+        const Vec<T> bias = product.bias ? product.bias[unit + u] - Vec<T>{} : Vec<T>{};
+        unrolled<kVectors>([&](auto v) { sum[u][v] = bias; });
+      });
+      const T *weight = first_weight + unit * step, *in = product.in.at(row, 0);
+      int terms = product.in.cols;
+      do {
+        Vec<T> values[kVectors];
+        unrolled<kVectors>([&](auto v) { values[v] = load(in + v * kLanes<T>); });
+        unrolled<Units>([&](auto u) __attribute__((always_inline)) {
+          const T w = weight[u * step];
+          unrolled<kVectors>([&](auto v) { sum[u][v] += w * values[v]; });
+        });
+        weight += in_stride, in += kBlock;
+      } while (--terms);
+      finish(product, unit, row, sum);
+    }
+  }
+}
+
+// Nearly equal register tiles, since a thin last one would wait on its few sums.
+template <class T>
+void multiply_all(const Product<T>& product) {
+  const int units = product.out.cols, tiles = ceil_div(units, kUnits);
+  const int size = units / tiles, larger = units % tiles * (size + 1);
+  const auto run = [&](int size, int begin, int end) {
+    with_constant<kUnits>(size, [&](auto n) { multiply_units<n>(product, begin, end); });
+  };
+  if (larger) run(size + 1, 0, larger);
+  run(size, larger, units);
+}
+
+// Calls body(col, rows by columns) for each run of the tile's columns, transposed.
+template <class T, class Body>
+void by_rows(const Tile<T>& tile, Body&& body) {
+  constexpr int n = kLanes<T>;
+  alignas(64) T scratch[kBlock * kBlock];
+  for_runs(0, tile.cols, kBlock, [&](int first, int cols) {
+    const int stride = round_up(cols, n);
+    std::fill(tile.at(0, first + cols), tile.at(0, first + stride), T{});
+    for (int col = 0; col < cols; col += n) {
+      for (int row = 0; row < tile.rows; row += n) {
+        transpose_square(tile.at(row, first + col), kBlock, scratch + row * stride + col, stride);
+      }
+    }
+    body(first, Matrix<T>::view(scratch, tile.rows, cols, stride));
+  });
+}
+
+}  // namespace
+
+template <class T>
+auto Narrow<T>::weights(const Context&, Arena& arena, const Array& from) -> Weights {
+  if (from.dtype == real_dtype(from.dtype) && !from.row_index && !from.col_index) {
+    return {static_cast<const T*>(from.data) + from.offset, from.row_stride, from.col_stride};
+  }
+  const bool by_input = from.col_stride == 1;  // copy along whichever side is contiguous
+  const Array source = by_input ? from : from.transposed();
+  const int64_t stride = round_up(source.cols, kLanes<T>);
+  const T* copy = arena.uninitialised<T>(source.rows * stride);
+  read_rows(source, Matrix<T>::view(copy, source.rows, source.cols, stride), 0, source.rows);
+  return {copy, by_input ? stride : 1, by_input ? 1 : stride};
+}
+
+template <class T>
+auto Narrow<T>::read(const Array& from, const Tile& to, bool) -> Tile {
+  constexpr int n = kLanes<T>;
+  const int filled = filled_rows<T>(from.rows);
+  alignas(64) T scratch[kBlock * kBlock];
+  // Squares that start at column `first` of the tile.
+  const auto transpose = [&](const T* values, int64_t stride, int first) {
+    for (int row = 0; row < filled; row += n) {
+      transpose_square(values + row * stride, stride, to.at(row, first), kBlock);
+    }
+  };
+  if (from.cols < n) {
+    // A square reads on into the next rows, and so the rows go first where there is room for that.
+    const int size = from.rows * from.cols;
+    T* values = from.cols == 1 ? to.data : scratch;
+    const Array flat{from.data, from.dtype, 1, size, size, 1, from.offset};
+    read_rows(flat, Matrix<T>::view(values, 1, size, size), 0, 1);
+    std::fill(values + size, values + filled * from.cols + n, T{});
+    if (from.cols > 1) transpose(scratch, from.cols, 0);
+  } else if (from.rows == filled && from.dtype == real_dtype(from.dtype)) {
+    for (int col = 0; col < from.cols; col += n) {
+      const int first = std::min(col, from.cols - n);  // the last square overlaps the one before it
+      transpose(static_cast<const T*>(from.data) + from.offset + first, from.row_stride, first);
+    }
+  } else {
+    std::fill(scratch + from.rows * kBlock, scratch + filled * kBlock, T{});
+    for_runs(0, from.cols, kBlock, [&](int first, int cols) {
+      read_rows(from.column_range(first, cols), Matrix<T>::view(scratch, from.rows, cols, kBlock),
+                0, from.rows);
+      for (int col = 0; col < cols; col += n) transpose(scratch + col, kBlock, first + col);
+    });
+  }
+  return to.top(from.rows);
+}
+
+template <class T>
+void Narrow<T>::write(const Tile& from, const Array& to) {
+  if (from.cols < kLanes<T>) {
+    return write_rows(Matrix<T>::view(from.data, from.cols, from.rows, kBlock), to.transposed(), 0,
+                      from.cols);
+  }
+  by_rows<T>(from, [&](int first, const Matrix<T>& rows) {
+    write_rows(rows, to.column_range(first, rows.cols), 0, rows.rows);
+  });
+}
+
+template <class T>
+RowSet Narrow<T>::not_finite(const Tile& tile) {
+  RowSet rows = 0;
+  for (int row = 0; row < tile.rows; row += kStripRows<T>) {
+    Flags<T> zeros_or_nan[kVectors] = {};
+    for (int col = 0; col < tile.cols; ++col) {
+      unrolled<kVectors>([&](auto v) {
+        const Vec<T> value = load(tile.at(row + v * kLanes<T>, col));
+        zeros_or_nan[v] |= (Flags<T>)(value - value);
+      });
+    }
+    unrolled<kVectors>([&](auto v) {
+      rows |= positive_or_nan<T>((Vec<T>)zeros_or_nan[v]) << (row + v * kLanes<T>);
+    });
+  }
+  return rows & first_rows(tile.rows);
+}
+
+template <class T>
+void Narrow<T>::layer(const Tile& in, Bits, const Weights& weights, const Matrix<T>& bias,
+                      const Gate<T>* gate, const Tile& out) {
+  multiply_all<T>({in, weights, bias.data, gate, true, out});
+}
+
+template <class T>
+void Narrow<T>::link(const Tile& in, Bits, const Weights& weights, const Gate<T>* gate,
+                     const Tile& out) {
+  multiply_all<T>({in, weights, nullptr, gate, false, out});
+}
+
+template <class T>
+void Narrow<T>::repeat(const Matrix<T>& row, const Gate<T>& gate, const Tile& out) {
+  with_slope(gate.slope, [row, out, masks = gate.mask.words](auto gated) {
+    for (int unit = 0; unit < out.cols; ++unit) {
+      const Vec<T> value = *row.at(0, unit) - Vec<T>{};
+      const uint64_t open = masks[unit];
+      unrolled<kBlock / kLanes<T>>([&](auto v) __attribute__((always_inline)) {
+        store(out.at(v * kLanes<T>, unit), gated.by_mask(value, open, v * kLanes<T>));
+      });
+    }
+  });
+}
+
+template <class T>
+void Narrow<T>::add_outer(const Tile& a, Bits, const Tile& b, const Matrix<T>& sums) {
+  by_rows<T>(b, [&](int first, const Matrix<T>& rows) {
+    const auto part = Matrix<T>::view(sums.at(0, first), a.cols, rows.cols, sums.row_stride);
+    multiply(Matrix<T>::view(a.data, a.cols, a.rows, kBlock), {}, rows, part, part);
+  });
+}
+
+template <class T>
+void Narrow<T>::add_up(const Tile& tile, const Matrix<T>& sums) {
+  constexpr int n = kLanes<T>;
+  const RowSet rows = first_rows(tile.rows);
+  for_runs(0, tile.cols, n, [&](int first, int units) {
+    alignas(64) T square[n * n] = {};
+    for (int u = 0; u < units; ++u) {
+      Vec<T> sum{};
+      unrolled<kBlock / n>([&](auto v) __attribute__((always_inline)) {
+        sum += where_set<T>(rows, v * n, load(tile.at(v * n, first + u)), Vec<T>{});
+      });
+      store(square + u * n, sum);
+    }
+    transpose_square(square, n, square, n);
+    Vec<T> total = load(sums.at(0, first));
+    unrolled<n>([&](auto lane) { total += load(square + lane * n); });
+    store(sums.at(0, first), total);
+  });
+}
+
+template <class T>
+void Narrow<T>::gather_masks(const uint64_t* __restrict from, RowSet rows, int words,
+                             uint64_t* __restrict to, int at) {
+  while (rows) {  // one run of consecutive rows at a time
+    const int first = __builtin_ctzll(rows);
+    const RowSet later = rows & (rows + (rows & -rows)), kept = first_rows(at);
+    for (int w = 0; w < words; ++w) to[w] = (to[w] & kept) | from[w] >> first << at;
+    at += __builtin_popcountll(rows ^ later);
+    rows = later;
+  }
+}
+
+template struct Narrow<float>;
+template struct Narrow<double>;
+
+}  // namespace monofast::MONOFAST_ISA
