@@ -104,14 +104,13 @@ class NinjaFile:
 
 
 def add_cpu_module(build: NinjaFile, target: Path) -> None:
-    compiler = [*CXX, *COMMON, *HOST, *OPENMP, *env_flags("CXXFLAGS")]
+    compiler, user_flags = [*CXX, *COMMON, *HOST, *OPENMP], env_flags("CXXFLAGS")
     module = CSRC / "cpu" / "module.cpp"
-    build.compile(module, "cpu", [*compiler, *PYTHON])
+    build.compile(module, "cpu", [*compiler, *PYTHON, *user_flags])
     for name, flags in INSTRUCTION_SETS.items():
         for source in sorted(set(CSRC.glob("cpu/*.cpp")) - {module}):
-            build.compile(
-                source, name, [*compiler, *flags, "-ffp-contract=fast", f"-DMONOFAST_ISA={name}"]
-            )
+            own = [*flags, "-ffp-contract=fast", f"-DMONOFAST_ISA={name}"]
+            build.compile(source, name, [*compiler, *own, *user_flags])
     build.link(target, [*CXX, *SHARED, *OPENMP, *env_flags("LDFLAGS")])
 
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "cpu/jacobian.h"
+#include "cpu/shuffle.h"
 
 namespace monofast::MONOFAST_ISA {
 namespace {

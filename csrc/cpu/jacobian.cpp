@@ -1,5 +1,7 @@
 #include "cpu/jacobian.h"
 
+#include "cpu/shuffle.h"
+
 namespace monofast::MONOFAST_ISA {
 namespace {
 

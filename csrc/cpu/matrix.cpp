@@ -1,6 +1,6 @@
 #include "cpu/matrix.h"
 
-#include "cpu/transpose.h"
+#include "cpu/shuffle.h"
 
 namespace monofast::MONOFAST_ISA {
 namespace {

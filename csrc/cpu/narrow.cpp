@@ -1,6 +1,6 @@
 #include "cpu/narrow.h"
 
-#include "cpu/transpose.h"
+#include "cpu/shuffle.h"
 
 namespace monofast::MONOFAST_ISA {
 namespace {
@@ -105,6 +105,29 @@ void multiply_all(const Product<T>& product) {
   run(size, larger, units);
 }
 
+// Fills a tile's columns from a plain array, and with zeros the lanes past its rows.
+template <class T>
+void transpose_into(const Matrix<T>& from, T* tile) {
+  constexpr int n = kLanes<T>;
+  const int64_t stride = from.row_stride;
+  const int cols = std::min(from.cols, n);
+  for_runs(0, filled_rows<T>(from.rows), n, [&](int top, int) {
+    const int rows = from.rows - top;
+    for (int col = 0; col < from.cols; col += n) {
+      const int first = std::min(col, from.cols - cols);  // the last square overlaps the one before
+      const int64_t corner = top * stride + first;
+      T* to = tile + first * kBlock + top;
+      if (rows >= n && (cols == n || (rows - n + 1) * stride >= n)) {
+        transpose_square(from.data + corner, stride, to, kBlock);  // may read on into later rows
+      } else {
+        store_transposed(to, kBlock, [&](int i) {
+          return i < rows ? load_first(from.data + corner + i * stride, cols) : Vec<T>{};
+        });
+      }
+    }
+  });
+}
+
 // Calls body(col, rows by columns) for each run of the tile's columns, transposed.
 template <class T, class Body>
 void by_rows(const Tile<T>& tile, Body&& body) {
@@ -139,34 +162,19 @@ auto Narrow<T>::weights(const Context&, Arena& arena, const Array& from) -> Weig
 
 template <class T>
 auto Narrow<T>::read(const Array& from, const Tile& to, bool) -> Tile {
-  constexpr int n = kLanes<T>;
   const int filled = filled_rows<T>(from.rows);
-  alignas(64) T scratch[kBlock * kBlock];
-  // Squares that start at column `first` of the tile.
-  const auto transpose = [&](const T* values, int64_t stride, int first) {
-    for (int row = 0; row < filled; row += n) {
-      transpose_square(values + row * stride, stride, to.at(row, first), kBlock);
-    }
-  };
-  if (from.cols < n) {
-    // A square reads on into the next rows, and so the rows go first where there is room for that.
-    const int size = from.rows * from.cols;
-    T* values = from.cols == 1 ? to.data : scratch;
-    const Array flat{from.data, from.dtype, 1, size, size, 1, from.offset};
-    read_rows(flat, Matrix<T>::view(values, 1, size, size), 0, 1);
-    std::fill(values + size, values + filled * from.cols + n, T{});
-    if (from.cols > 1) transpose(scratch, from.cols, 0);
-  } else if (from.rows == filled && from.dtype == real_dtype(from.dtype)) {
-    for (int col = 0; col < from.cols; col += n) {
-      const int first = std::min(col, from.cols - n);  // the last square overlaps the one before it
-      transpose(static_cast<const T*>(from.data) + from.offset + first, from.row_stride, first);
-    }
+  if (from.cols == 1) {
+    read_rows(from.transposed(), Matrix<T>::view(to.data, 1, from.rows, kBlock), 0, 1);
+    std::fill(to.data + from.rows, to.data + filled, T{});
+  } else if (from.dtype == real_dtype(from.dtype)) {
+    const T* values = static_cast<const T*>(from.data) + from.offset;
+    transpose_into(Matrix<T>::view(values, from.rows, from.cols, from.row_stride), to.data);
   } else {
-    std::fill(scratch + from.rows * kBlock, scratch + filled * kBlock, T{});
+    alignas(64) T scratch[kBlock * kBlock];
     for_runs(0, from.cols, kBlock, [&](int first, int cols) {
-      read_rows(from.column_range(first, cols), Matrix<T>::view(scratch, from.rows, cols, kBlock),
-                0, from.rows);
-      for (int col = 0; col < cols; col += n) transpose(scratch + col, kBlock, first + col);
+      const auto converted = Matrix<T>::view(scratch, from.rows, cols, kBlock);
+      read_rows(from.column_range(first, cols), converted, 0, from.rows);
+      transpose_into(converted, to.at(0, first));
     });
   }
   return to.top(from.rows);
@@ -238,19 +246,22 @@ template <class T>
 void Narrow<T>::add_up(const Tile& tile, const Matrix<T>& sums) {
   constexpr int n = kLanes<T>;
   const RowSet rows = first_rows(tile.rows);
+  const auto sum_of_rows = [&](int unit) {
+    Vec<T> sum{};
+    unrolled<kBlock / n>([&](auto v) __attribute__((always_inline)) {
+      sum += where_set<T>(rows, v * n, load(tile.at(v * n, unit)), Vec<T>{});
+    });
+    return sum;
+  };
   for_runs(0, tile.cols, n, [&](int first, int units) {
-    alignas(64) T square[n * n] = {};
-    for (int u = 0; u < units; ++u) {
-      Vec<T> sum{};
-      unrolled<kBlock / n>([&](auto v) __attribute__((always_inline)) {
-        sum += where_set<T>(rows, v * n, load(tile.at(v * n, first + u)), Vec<T>{});
+    int unit = first;
+    const Vec<T> total = lane_sums<T>([&](Vec<T>* v) __attribute__((always_inline)) {
+      unrolled<kSegment<T>>([&](auto i) __attribute__((always_inline)) {
+        v[i] = unit < first + units ? sum_of_rows(unit) : Vec<T>{};
+        ++unit;
       });
-      store(square + u * n, sum);
-    }
-    transpose_square(square, n, square, n);
-    Vec<T> total = load(sums.at(0, first));
-    unrolled<n>([&](auto lane) { total += load(square + lane * n); });
-    store(sums.at(0, first), total);
+    });
+    store(sums.at(0, first), load(sums.at(0, first)) + total);
   });
 }
 

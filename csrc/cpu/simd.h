@@ -158,16 +158,4 @@ MONOFAST_INLINE Vec<T> where_positive_or_nan(Vec<T> v, Vec<T> no) {
 }
 #endif
 
-// In a tree, whose levels are vector operations.
-template <class T>
-MONOFAST_INLINE T sum_of_lanes(Vec<T> v) {
-  T lanes[kLanes<T>];
-  store(lanes, v);
-  unrolled<__builtin_ctz(kLanes<T>)>([&](auto level) __attribute__((always_inline)) {
-    constexpr int half = kLanes<T> >> (level + 1);
-    unrolled<half>([&](auto i) { lanes[i] += lanes[i + half]; });
-  });
-  return lanes[0];
-}
-
 }  // namespace monofast::MONOFAST_ISA

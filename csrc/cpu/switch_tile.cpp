@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "cpu/switch_shuffle.h"
+#include "cpu/shuffle.h"
 
 namespace monofast::MONOFAST_ISA::sign_switch {
 namespace {

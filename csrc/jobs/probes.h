@@ -102,11 +102,17 @@ struct Range {
   }
 };
 
-// Needs `extent`. A column that has been constant so far is measured in its own units.
+// Needs `extent`. The width is the box's, which all ranks and micro-batches share. Until the box
+// has one, it is the batch's; a column that has been constant so far is measured in its own units.
 template <class T>
 MONOFAST_HOST_DEVICE void write_gain(const DrawProbes& job, int c, bool finite_batch) {
-  const Range<T> range(job, job.columns[c]);
-  const T width = range.high > range.low ? range.high - range.low : T(1);
+  const int col = job.columns[c];
+  const T* box = static_cast<const T*>(job.box);
+  T width = box[job.inputs + col] - box[col];
+  if (!(width > 0)) {
+    const Range<T> range(job, col);
+    width = range.high > range.low ? range.high - range.low : T(1);
+  }
   static_cast<T*>(job.gain)[c] =
       finite_batch ? static_cast<const T*>(job.signs)[c] * width : T(NAN);
 }

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from monofast import structure
@@ -75,8 +74,6 @@ class SignedLinear(nn.Module):
         return signed_weight(self.weight, self.gain, self._columns)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():  # Dynamo mistraces a one-layer chain under `no_grad`
-            return F.linear(input, self.signed_weight(), self.bias)
         return chain_mlp(Chain([self.signed_weight(), self.bias], []), input)
 
     def extra_repr(self) -> str:

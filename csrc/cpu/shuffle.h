@@ -85,6 +85,33 @@ MONOFAST_INLINE void transpose_squares(Vec<T>* v) {
   }
 }
 
+// Writes the transpose of the square whose rows are row(0), row(1), ...
+template <class T, class Row>
+MONOFAST_INLINE void store_transposed(T* to, int64_t stride, Row&& row) {
+  Vec<T> v[kLanes<T>];
+  unrolled<kLanes<T>>([&](auto i) __attribute__((always_inline)) { v[i] = row(i); });
+  transpose_squares<T>(v);
+  unrolled<kLanes<T>>([&](auto i) __attribute__((always_inline)) { store(to + i * stride, v[i]); });
+}
+
+template <class T>
+MONOFAST_INLINE void transpose_square(const T* from, int64_t from_stride, T* to,
+                                      int64_t to_stride) {
+  store_transposed(to, to_stride, [=](int i) { return load(from + i * from_stride); });
+}
+
+// In a tree, whose levels are vector operations.
+template <class T>
+MONOFAST_INLINE T sum_of_lanes(Vec<T> v) {
+  T lanes[kLanes<T>];
+  store(lanes, v);
+  unrolled<__builtin_ctz(kLanes<T>)>([&](auto level) __attribute__((always_inline)) {
+    constexpr int half = kLanes<T> >> (level + 1);
+    unrolled<half>([&](auto i) { lanes[i] += lanes[i + half]; });
+  });
+  return lanes[0];
+}
+
 template <class T, int Run>
 MONOFAST_INLINE Vec<T> fold(Vec<T> a, Vec<T> b) {
   return mix<T, Run, false>(a, b) + mix<T, Run, true>(a, b);
