@@ -27,7 +27,7 @@ class Arena {
   template <class T>
   T* uninitialised(int64_t count) {
     const int64_t bytes = round_up(count * sizeof(T), kLine);
-    if (bytes > kChunk / 2) return reinterpret_cast<T*>(allocate(bytes));
+    if (bytes > kChunk / 2 || bytes == 0) return reinterpret_cast<T*>(allocate(bytes));
     if (bytes > end_ - next_) next_ = allocate(kChunk), end_ = next_ + kChunk;
     return reinterpret_cast<T*>(std::exchange(next_, next_ + bytes));
   }

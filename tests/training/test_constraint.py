@@ -58,6 +58,16 @@ def test_the_term_is_the_lagrangian_of_slopes_per_box_width(device, dtype, gener
     )
 
 
+def test_slopes_are_measured_in_the_committed_box(device):
+    model = nn.Linear(2, 1).to(device)
+    nn.init.constant_(model.weight, -1)
+    constraint = mf.MonotoneConstraint(model, [1, 0], 0, t=0.5, sources="rows")
+    x = torch.tensor([[0.0, 0], [2, 1]], device=device)
+    train_step(constraint, x)
+    constraint.mu.fill_(1)
+    assert constraint(x).item() == constraint(10 * x).item() == 2.5
+
+
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("sources", [("rows", "moved", "box"), ("box",)], ids=len)
 def test_one_fused_call_trains_as_autograd_does(device, sources, create_graph):
