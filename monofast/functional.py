@@ -91,7 +91,8 @@ def which_path(model: Model, x: Tensor | None = None) -> Path:
     if x is None:
         x = chain.weights[0][:1].detach().expand(4096, -1)
     rows, widths = chain.penalty_rows(x)
-    engine = backend.pick("hinge_forward", rows, chain.parameters, widths, 1)
+    load = (rows.shape[0], chain.slopes)
+    engine = backend.pick("hinge_forward", rows, chain.parameters, widths, 1, load)
     if engine is None:
-        return Path(True, "pytorch", "a plain MLP, with no kernel for this device and size")
+        return Path(True, "pytorch", "a plain MLP, for which no kernel on this device is faster")
     return Path(True, engine.describe(rows), "a plain MLP")

@@ -1,5 +1,6 @@
 """Recognises a plain MLP: a module that provably is a chain of Linear and ReLU-like layers."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,50 +22,45 @@ _FORWARDS = {
 _MODELESS = {nn.Linear, nn.Identity, nn.Dropout, nn.LayerNorm, nn.RMSNorm} | {
     getattr(nn, name) for name in {*nn.modules.activation.__all__} - {"MultiheadAttention", "RReLU"}
 }
+_LINEAR, _RELU = nn.Linear, nn.ReLU
 _ORDINARY_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 
 
-class Run:
-    """Consecutive plain layers. `slopes[i]` is the activation before weight `i`, or after all."""
+def read_run(layers: Iterator[Any], deployed: bool) -> tuple[list[Any], list[float], Any, str]:
+    """Takes plain layers from `layers`, with dropout off if `deployed`.
 
-    def __init__(self) -> None:
-        self.weights: list[Tensor] = []
-        self.biases: list[Tensor | None] = []
-        self.slopes = [1.0]
-
-    def append(self, layer: Any, deployed: bool) -> str | None:
-        """Adds `layer`, or says why it is not plain. Dropout is off if `deployed`."""
+    Returns their weights and then their biases; the slope of the activation before each weight and
+    after the last; and the first layer that is not plain, with the reason, or else None and "".
+    """
+    weights: list[Any] = []
+    biases, slopes, problem = [], [1.0], ""
+    for layer in layers:
         kind = type(layer)
         if kind not in _FORWARDS and kind not in CONTAINERS:
-            return "is not exactly Linear, ReLU, LeakyReLU, Dropout, Identity or Sequential"
-        if (problem := alteration(layer)) is not None:
-            return problem
-        if kind is nn.Linear:
-            return self._append_linear(layer._parameters)
-        if kind is nn.ReLU or kind is nn.LeakyReLU:
-            if self.slopes[-1] < 0:
-                return "follows a LeakyReLU of negative slope"
-            self.slopes[-1] *= 0.0 if kind is nn.ReLU else layer.negative_slope
+            problem = "is not exactly Linear, ReLU, LeakyReLU, Dropout, Identity or Sequential"
+        elif altered := alteration(layer):
+            problem = altered
+        elif kind is _LINEAR:
+            own = layer._parameters
+            weight, bias = own.get("weight"), own.get("bias", ...)
+            if type(weight) in _ORDINARY_TENSORS and (
+                bias is None or type(bias) in _ORDINARY_TENSORS
+            ):
+                weights.append(weight)
+                biases.append(bias)
+                slopes.append(1.0)
+            else:
+                problem = "has a weight or bias that is no parameter, or of a tensor subclass"
+        elif kind is _RELU or kind is nn.LeakyReLU:
+            if slopes[-1] >= 0:
+                slopes[-1] *= 0.0 if kind is _RELU else layer.negative_slope
+            else:
+                problem = "follows a LeakyReLU of negative slope"
         elif kind is nn.Dropout and not deployed and layer.training and layer.p > 0:
-            return "drops units"
-        return None
-
-    def _append_linear(self, parameters: dict[str, Any]) -> str | None:
-        if "weight" not in parameters or "bias" not in parameters:
-            return "has a weight or bias that is not a parameter"
-        weight, bias = parameters["weight"], parameters["bias"]
-        if type(weight) not in _ORDINARY_TENSORS or not (
-            bias is None or type(bias) in _ORDINARY_TENSORS
-        ):
-            return "has a weight or bias of a tensor subclass"
-        self.weights.append(weight)
-        self.biases.append(bias)
-        self.slopes.append(1.0)
-        return None
-
-    def chain(self) -> Chain:
-        """The run without its first and last activation."""
-        return Chain(self.weights + self.biases, self.slopes[1:-1])
+            problem = "drops units"
+        if problem:
+            return weights + biases, slopes, layer, problem
+    return weights + biases, slopes, None, ""
 
 
 def alteration(module: nn.Module) -> str | None:
@@ -141,25 +137,31 @@ def read_mlp(model: Any, gather: bool = True) -> Chain | str:
         return "the model is not an nn.Module"
     if has_global_hooks():
         return "global module hooks are registered"
-    run = Run()
     opened = type(model) in CONTAINERS and alteration(model) is None
-    for layer in leaves(model) if opened else [model]:
-        if (problem := run.append(layer, deployed=True)) is not None:
-            if sharded.is_sharded(model):
-                return _read_sharded(model, gather)
-            return f"{type(layer).__name__} {problem}"
-    if not run.weights:
+    parameters, slopes, layer, problem = read_run(iter(leaves(model) if opened else [model]), True)
+    if problem:
+        if sharded.is_sharded(model):
+            return _read_sharded(model, gather)
+        return f"{type(layer).__name__} {problem}"
+    if not parameters:
         return "the model has no Linear layer"
+    if slopes[0] == slopes[-1] == 1:
+        return Chain(parameters, slopes[1:-1])
     # The kernels put activations between layers only, so one at either end gets an identity layer.
-    if run.slopes[0] != 1:
-        run.weights.insert(0, _identity(run.weights[0], -1))
-        run.biases.insert(0, None)
-        run.slopes.insert(0, 1.0)
-    if run.slopes[-1] != 1:
-        run.weights.append(_identity(run.weights[-1], 0))
-        run.biases.append(None)
-        run.slopes.append(1.0)
-    return run.chain()
+    weights, biases = parameters[: len(slopes) - 1], parameters[len(slopes) - 1 :]
+    if slopes[0] != 1:
+        weights, biases, slopes = (
+            [_identity(weights[0], -1), *weights],
+            [None, *biases],
+            [1.0, *slopes],
+        )
+    if slopes[-1] != 1:
+        weights, biases, slopes = (
+            [*weights, _identity(weights[-1], 0)],
+            [*biases, None],
+            [*slopes, 1.0],
+        )
+    return Chain(weights + biases, slopes[1:-1])
 
 
 @torch.compiler.disable

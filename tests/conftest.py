@@ -1,8 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from monofast.ops.cpu import native
+from monofast.ops.cpu import CpuEngine, native
 from tests.cuda import emulator
 
 settings.register_profile(
@@ -39,7 +41,8 @@ def device(request):
         return
     before = native.instruction_set()
     native.use_instruction_set(request.param)
-    yield "cpu"
+    with mock.patch.object(CpuEngine, "pays", lambda *_: True):  # the kernels, at every size
+        yield "cpu"
     native.use_instruction_set(before)
 
 

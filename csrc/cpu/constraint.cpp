@@ -1,5 +1,6 @@
 // A constraint's small jobs, which one thread finishes sooner than a team could start.
-#include "cpu/matrix.h"
+#include "cpu/shuffle.h"
+#include "cpu/wide.h"
 #include "jobs/dual.h"
 #include "jobs/probes.h"
 
@@ -31,31 +32,45 @@ void perform_alone(const Job& job) {
 template <class T>
 bool measure_batch(const DrawProbes& job, Arena& arena) {
   const int inputs = job.inputs;
-  const auto tile = Matrix<T>::uninitialised(arena, kBlock, inputs);
+  const auto tile =
+      Matrix<T>::uninitialised(arena, job.dtype == real_dtype(job.dtype) ? 0 : kBlock, inputs);
   const auto extent = Matrix<T>::uninitialised(arena, 2, inputs);
   Flags<T> bad{};
-  for_runs(int64_t{0}, job.rows, kBlock, [&](int64_t first, int rows) {
-    read_rows(Array::of(job.x, job.dtype, rows, inputs, first), tile, 0, rows);
-    for (int col = 0; col < inputs; col += kLanes<T>) {
-      const T* values = tile.at(0, col);
-      Vec<T> low = load(first ? extent.at(0, col) : values);
-      Vec<T> high = load(first ? extent.at(1, col) : values);
-      for (int r = 0; r < rows; ++r, values += tile.row_stride) {
-        const Vec<T> value = load(values);
+  for_runs(int64_t{0}, job.rows, kBlock, [&](int64_t first, int count) {
+    const auto rows = Wide<T>::read(Array::of(job.x, job.dtype, count, inputs, first), tile, true);
+    for_runs(0, inputs, kLanes<T>, [&](int col, int cols) {
+      const T* values = rows.at(0, col);
+      Vec<T> low = first ? load(extent.at(0, col)) : load_first(values, cols);
+      Vec<T> high = first ? load(extent.at(1, col)) : low;
+      for (int r = 0; r < count; ++r, values += rows.row_stride) {
+        const Vec<T> value = cols == kLanes<T> ? load(values) : load_first(values, cols);
         low = value < low ? value : low;
         high = value > high ? value : high;
-        bad |= value * 0 != 0;
+        bad |= (Flags<T>)(value - value);
       }
       store(extent.at(0, col), low);
       store(extent.at(1, col), high);
-    }
+    });
   });
   write_rows(extent, Array::of(job.extent, real_dtype(job.dtype), 2, inputs), 0, 2);
-  return bits_of<T>(bad) == 0;
+  return positive_or_nan<T>((Vec<T>)bad) == 0;
 }
 
+// A point anywhere between `low` and `high`. Writes whole vectors.
 template <class T>
-void draw_probes(const DrawProbes& job) {
+MONOFAST_INLINE void draw_in_box(const Probe& probe, int cols, const T* __restrict low,
+                                 const T* __restrict high, T* __restrict point) {
+  for (int first = 0; first < cols; first += kLanes<T>) {
+#pragma omp simd
+    for (int j = 0; j < kLanes<T>; ++j) {
+      point[first + j] = probe.uniform(first + j, low[first + j], high[first + j]);
+    }
+  }
+}
+
+// The job is a copy, so that writing a probe cannot be taken to change it.
+template <class T>
+void draw_probes(const DrawProbes job) {
   Arena arena;
   const bool finite = measure_batch<T>(job, arena);
   for (int c = 0; c < job.count; ++c) write_gain<T>(job, c, finite);
@@ -70,33 +85,36 @@ void draw_probes(const DrawProbes& job) {
   }
   const uint32_t key = probe_key(job, hash);
 
-  const size_t row_bytes = inputs * (job.dtype == real_dtype(job.dtype) ? sizeof(T) : 2);
+  const size_t row_bytes = size_t{1} * inputs * size_of(job.dtype);
   char* row = static_cast<char*>(job.probes);
   for (int source = 0; source < job.n_sources; ++source) {
-    for (int index = 0; index < job.n_probes; ++index, row += row_bytes) {
-      const Probe probe(job, key, source, index);
-      if (job.sources[source] == Source::kBox) {
-        for (int first = 0; first < padded; first += kLanes<T>) {
-          T values[kLanes<T>];
-#pragma omp simd
-          for (int j = 0; j < kLanes<T>; ++j)
-            values[j] = probe.uniform(first + j, low[first + j], high[first + j]);
-          store(point + first, load(values));
-        }
-        if (job.dtype == real_dtype(job.dtype)) {
-          std::memcpy(row, point, row_bytes);
-        } else {
-          for (int col = 0; col < inputs; ++col) write_element(row, job.dtype, col, point[col]);
-        }
-        continue;
-      }
+    const auto each_probe = [&](auto&& body) {
+      for (int i = 0; i < job.n_probes; ++i, row += row_bytes)
+        body(Probe(job, key, source, i), job.n_probes - i);
+    };
+    const auto copy_row = [&](const Probe& probe, int) {
       std::memcpy(row, static_cast<const char*>(job.x) + probe.row * row_bytes, row_bytes);
-      if (job.sources[source] == Source::kRows) continue;
-      const int end = probe.moved < 0 ? job.n_features : probe.moved + 1;
-      for (int i = std::max(probe.moved, 0); i < end; ++i) {
-        const int col = job.features[i];
-        write_element(row, job.dtype, col, probe.uniform(col, low[col], high[col]));
-      }
+    };
+    if (job.sources[source] == Source::kRows) {
+      each_probe(copy_row);
+    } else if (job.sources[source] == Source::kMoved) {
+      each_probe([&](const Probe& probe, int left) {
+        copy_row(probe, left);
+        const int end = probe.moved < 0 ? job.n_features : probe.moved + 1;
+        for (int i = std::max(probe.moved, 0); i < end; ++i) {
+          const int col = job.features[i];
+          write_element(row, job.dtype, col, probe.uniform(col, low[col], high[col]));
+        }
+      });
+    } else {
+      each_probe([&](const Probe& probe, int left) {
+        // In place, where the later probes leave room for the padding.
+        const bool in_place =
+            job.dtype == real_dtype(job.dtype) && int64_t{left} * inputs >= padded;
+        draw_in_box(probe, inputs, low, high, in_place ? reinterpret_cast<T*>(row) : point);
+        for (int col = 0; !in_place && col < inputs; ++col)
+          write_element(row, job.dtype, col, point[col]);
+      });
     }
   }
 }

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from monofast import structure
+from monofast.ops.chain import Chain
 from monofast.ops.mlp import chain_mlp
 from monofast.ops.reference import activate
 
@@ -17,17 +18,15 @@ class FusedMLP(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         if structure.has_global_hooks():
             return super().forward(input)
-        run = structure.Run()
-        for layer in structure.leaves(self):
-            if run.append(layer, deployed=False) is not None:
-                input = layer(_apply(run, input))
-                run = structure.Run()
-        return _apply(run, input)
-
-
-def _apply(run: structure.Run, x: Tensor) -> Tensor:
-    x = activate(x, run.slopes[0])
-    return activate(chain_mlp(run.chain(), x), run.slopes[-1]) if run.weights else x
+        layers = iter(structure.leaves(self))
+        while True:
+            parameters, slopes, other, problem = structure.read_run(layers, False)
+            input = activate(input, slopes[0])
+            if parameters:
+                input = activate(chain_mlp(Chain(parameters, slopes[1:-1]), input), slopes[-1])
+            if not problem:
+                return input
+            input = other(input)
 
 
 structure.CONTAINERS.add(FusedMLP)

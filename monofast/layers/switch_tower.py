@@ -74,7 +74,7 @@ class SignedLinear(nn.Module):
         return signed_weight(self.weight, self.gain, self._columns)
 
     def forward(self, input: Tensor) -> Tensor:
-        return chain_mlp(Chain([self.signed_weight(), self.bias], []), input)
+        return chain_mlp(Chain([self.signed_weight(), self.bias], []), input, any_size=True)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 
 from monofast.ops.cpu import CpuEngine
 from monofast.ops.cuda import CudaEngine
-from monofast.ops.engine import Engine
+from monofast.ops.engine import Engine, Load
 
 HOST = CpuEngine()
 ENGINES: dict[str, Engine] = {"cpu": HOST, "cuda": CudaEngine()}
@@ -31,10 +31,12 @@ def pick(
     others: Iterable[Tensor | None] = (),
     widths: tuple[int, ...] = (),
     n_features: int = 0,
+    load: Load | None = None,
 ) -> Engine | None:
     """The engine that should run `kernel` on the rows `x`, or None for the reference.
 
-    `others` are the call's other tensors; `widths` the sizes from the input to the output.
+    `others` are the call's other tensors; `widths` the sizes from the input to the output. With
+    a `load`, the kernel must also be the faster way.
     """
     engine = ENGINES.get(device_type(x))
     if engine is None or is_transformed() or type(x) not in _PLAIN_TYPES:
@@ -44,7 +46,7 @@ def pick(
             return None
     if x.numel() == 0 or 0 in widths or not engine.takes(kernel, x, widths, n_features):
         return None
-    return engine
+    return engine if load is None or engine.pays(kernel, x, widths, load) else None
 
 
 def ordinary_widths(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[int, ...] | None:

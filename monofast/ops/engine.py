@@ -1,5 +1,6 @@
 """A native module, and how to call it."""
 
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 Launch = tuple[int, int, int, bool]
 """Threads, device index (-1 for host memory), stream handle, and whether TF32 is allowed."""
+Load = tuple[int, Sequence[float]]
+"""The rows that go through a network, and the slopes of its activations."""
 
 
 class Engine:
@@ -19,8 +22,12 @@ class Engine:
         raise NotImplementedError
 
     def takes(self, kernel: str, like: Tensor, widths: tuple[int, ...], n_features: int) -> bool:
-        """Whether `kernel` should run on the rows `like` and layers of these widths."""
+        """Whether `kernel` can run on the rows `like` and layers of these widths."""
         raise NotImplementedError
+
+    def pays(self, kernel: str, like: Tensor, widths: tuple[int, ...], load: Load) -> bool:
+        """Whether a network's `kernel` is also faster than torch's matrix products."""
+        return True
 
     def describe(self, like: Tensor) -> str:
         """A short name for users."""

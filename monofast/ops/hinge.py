@@ -76,11 +76,12 @@ def hinges(
     Returns its mean and, if `detailed`, two things that have no gradient: the share of rows on
     which it is active, both shaped like `t`, and the model's output.
     """
-    n_features = table.n_features
-    if n_features and backend.pick("hinge_forward", x, [t, *chain.parameters], widths, n_features):
+    parameters, slopes = chain
+    n_features, load = table.n_features, (x.shape[0], slopes)
+    if n_features and backend.pick("hinge_forward", x, [t, *parameters], widths, n_features, load):
         words = mask_words(widths) if torch.is_grad_enabled() else -1
         outputs = widths[-1] if detailed or t.requires_grad else 0
-        return Hinge.call((chain.slopes, table, gain, words, outputs), t, x, *chain.arguments())
+        return Hinge.call((slopes, table, gain, words, outputs), t, x, *chain.arguments())
     partials, y = reference.jacobian(chain, x, table.features)
     return *reference.hinge(partials, table, gain, t), y.to(t.dtype)
 

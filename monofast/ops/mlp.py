@@ -20,14 +20,16 @@ def fused_mlp(
     return chain_mlp(Chain.of(weights, biases, slopes), x)
 
 
-def chain_mlp(chain: Chain, x: Tensor) -> Tensor:
+def chain_mlp(chain: Chain, x: Tensor, any_size: bool = False) -> Tensor:
+    """With `any_size`, a kernel runs even if slower, so rounding does not depend on the batch."""
     rows, widths = x, backend.ordinary_widths(x, chain.parameters)
     if widths is None or autocast_dtype(x) is not None:
         check_floating(x, "x")
         if (dtype := autocast_dtype(x)) is not None:
             chain, x = chain.to(dtype), x.to(dtype)
         rows, widths = as_rows(x), chain.check(x)
-    if not backend.pick("mlp_forward", rows, chain.parameters, widths):
+    load = None if any_size else (rows.shape[0], chain.slopes)
+    if not backend.pick("mlp_forward", rows, chain.parameters, widths, 0, load):
         return reference.mlp(chain, x)
     y = Mlp.call(chain.slopes, widths[-1], rows, *chain.arguments())
     return y if rows is x else y.reshape(*x.shape[:-1], widths[-1])

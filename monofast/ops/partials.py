@@ -31,7 +31,10 @@ def chain_partials(chain: Chain, x: Tensor, features: Sequence[int]) -> Tensor:
     rows, widths = chain.penalty_rows(x)
     distinct = tuple(dict.fromkeys(features))
     index = backend.constant(distinct, torch.int32, x.device)
-    if distinct and backend.pick("partials_forward", rows, chain.parameters, widths, len(distinct)):
+    load = (rows.shape[0], chain.slopes)
+    if distinct and backend.pick(
+        "partials_forward", rows, chain.parameters, widths, len(distinct), load
+    ):
         words = mask_words(widths) if torch.is_grad_enabled() else 0
         partials = Partials.call(chain.slopes, index, words, rows, *chain.arguments())
     else:

@@ -74,8 +74,8 @@ def chain_term(
 ) -> Tensor:
     """The term of a plain MLP. Eager calls get it `whole`, which halves the cost of a small one."""
     if whole and probes is None and not is_compiling():
-        n_features = term.table.n_features
-        engine = backend.pick("term_forward", x, chain.parameters, widths, n_features)
+        n_features, load = term.table.n_features, (len(term.sources) * term.n_probes, chain.slopes)
+        engine = backend.pick("term_forward", x, chain.parameters, widths, n_features, load)
         if engine is not None:
             options = (engine, term, chain.slopes, widths, box_decay)
             return WholeTerm.call(options, x, *chain.parameters)
