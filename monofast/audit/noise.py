@@ -1,5 +1,7 @@
 """Tells a real drop in the output from the model's own rounding."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ CLEAR_CUT = 64.0
 """A drop this many times the usual noise needs no measurement of the noise around it."""
 FLAT = 2 * torch.finfo(torch.float32).eps
 """A slope that moves the output by less than this share of it, over the whole range, is flat."""
+_REDUCED_EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
 class Noise:
@@ -82,14 +85,32 @@ class Noise:
 
 def _precision(response: Response, outputs: Tensor) -> float:
     """The spacing of the narrowest type that the inputs or the outputs pass through."""
-    dtypes = [response.dtype, response.output_dtype]
-    # Outputs that were widened on the way out still fit the narrow type. So do the few
-    # round values of a scorecard, which are exact.
     values = outputs[outputs.isfinite()].unique()
-    if values.mul(1 if len(values) >= 32 else 16).frac().any():
-        narrow = (torch.bfloat16, torch.float16, torch.float32)
-        dtypes += [dtype for dtype in narrow if values.equal(values.to(dtype).double())]
-    return max(torch.finfo(dtype).eps for dtype in dtypes)
+    narrow = (torch.bfloat16, torch.float16, torch.float32)
+    hidden = [dtype for dtype in narrow if _were_rounded_to(dtype, values)]
+    return max(torch.finfo(dtype).eps for dtype in (response.dtype, response.output_dtype, *hidden))
+
+
+def _were_rounded_to(dtype: torch.dtype, values: Tensor) -> bool:
+    """Outputs that were widened on the way out still fit the narrow type.
+
+    So do a scorecard's, which are exact: they are whole, or else round and either few or spaced
+    more widely than the type would space them. `values` are distinct and ascending.
+    """
+    if not values.equal(values.to(dtype).double()) or not values.frac().any():
+        return False
+    if values.mul(16).frac().any():
+        return True
+    spacing = torch.finfo(dtype).eps * values.abs().min()
+    return len(values) >= 32 and bool(values.diff().min() <= spacing)
+
+
+def product_eps(dtype: torch.dtype) -> float:
+    """The spacing to which torch has been allowed to round the factors of a matrix product."""
+    if dtype is not torch.float32:
+        return 0.0
+    libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
+    return max(_REDUCED_EPS.get(library.matmul.fp32_precision, 0.0) for library in libraries)
 
 
 def agree(first: Tensor, second: Tensor, eps: float) -> bool:

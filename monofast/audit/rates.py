@@ -1,5 +1,6 @@
 """Counts the points at which a small step in a feature moves the output the wrong way."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from monofast.audit.response import Response
 from monofast.spec import Constraint
 
 SUSPECTS = 16
+CROWDED = 1 / 32
+"""If the middle half of the rows spans less than this share of a range, it has a heavy tail."""
 
 
 class Scan(NamedTuple):
@@ -35,24 +38,54 @@ def choose_step(noise: Noise, feature: int, pilot: Tensor, observed: Tensor) -> 
     return min(width, max(step, width / 32, gaps.min().item() if len(gaps) else 0))
 
 
+def steps_for_rows(noise: Noise, feature: int, observed: Tensor, step: float) -> list[float]:
+    """`step` and, where a few outliers set the range, a shorter one that suits the other rows."""
+    middle = (observed.quantile(0.75) - observed.quantile(0.25)).item()
+    share = middle / noise.box.width[feature].item()
+    return [step, step * share] if 0 < share < CROWDED else [step]
+
+
 def step_ends(noise: Noise, feature: int, points: Tensor, step: float) -> Tensor:
     """`[points, 2]`: each point's value of `feature` and one `step` above, or below at the top."""
     low, high = noise.box.low[feature].item(), noise.box.high[feature].item()
     here = points[:, feature]
-    step = max(step, torch.finfo(noise.response.dtype).eps * max(abs(low), abs(high)))
-    up = (here + step <= high) | (here - low < high - here)
-    there = torch.where(up, (here + step).clamp(max=high), (here - step).clamp(min=low))
+    length = (torch.finfo(noise.response.dtype).eps * here.abs()).clamp(min=step)
+    up = (here + length <= high) | (here - low < high - here)
+    there = torch.where(up, (here + length).clamp(max=high), (here - length).clamp(min=low))
     return noise.response.representable(torch.stack([here.minimum(there), here.maximum(there)], 1))
+
+
+class _Move:
+    """One step along `feature` from each of `points`, whose outputs are `here`."""
+
+    def __init__(
+        self, noise: Noise, feature: int, points: Tensor, here: Tensor, step: float
+    ) -> None:
+        self.noise, self.points, self.here = noise, points, here
+        self.ends = step_ends(noise, feature, points, step)
+        self.up = self.ends[:, 0] == points[:, feature]
+        other_end = self.ends[:, 1].where(self.up, self.ends[:, 0])
+        self.there = noise.response.along(points, feature, other_end[:, None])[:, 0]
+
+    def judge(self, constraint: Constraint) -> tuple[Tensor, Tensor]:
+        """Each point's drop, and whether that is a violation, as NaN is."""
+        output, feature, sign = constraint
+        noise, here, there = self.noise, self.here[:, output], self.there[:, output]
+        drop = sign * torch.where(self.up, here - there, there - here)
+        share = self.ends.diff()[:, 0] / noise.box.width[feature]
+        usual = noise.tolerance(output, here, there, share)
+        real = noise.exceeds(output, feature, self.points, self.ends, drop, usual)
+        return drop, real | drop.isnan()
 
 
 def scan(
     chunks: Iterable[Tensor],
     constraints: Sequence[Constraint],
-    steps: dict[int, float],
+    steps: dict[int, list[float]],
     native: Response,
     noise: Noise,
 ) -> Scan:
-    """Steps every point of `chunks` along each constrained feature. NaN counts as a violation."""
+    """Counts the points of `chunks` at which any of a feature's `steps` goes the wrong way."""
     response = noise.response
     violations = [0] * len(constraints)
     worst: dict[int, tuple[Tensor, Tensor]] = {}
@@ -61,20 +94,14 @@ def scan(
         here = native(points)
         if response is not native:  # an overflow shows in the model's own type only
             here = response(points).where(here.isfinite(), torch.nan)
-        for feature, step in steps.items():
-            ends = step_ends(noise, feature, points, step)
-            up = ends[:, :1] == points[:, feature, None]
-            there = response.along(points, feature, ends[:, 1:].where(up, ends[:, :1]))[:, 0]
-            share = (ends[:, 1] - ends[:, 0]) / noise.box.width[feature]
-            for index, (output, constrained, sign) in enumerate(constraints):
-                if constrained != feature:
+        for feature, lengths in steps.items():
+            moves = [_Move(noise, feature, points, here, length) for length in lengths]
+            for index, constraint in enumerate(constraints):
+                if constraint.feature != feature:
                     continue
-                change = sign * (there[:, output] - here[:, output])
-                drop = torch.where(up[:, 0], -change, change)
-                usual = noise.tolerance(output, here[:, output], there[:, output], share)
-                wrong = noise.exceeds(output, feature, points, ends, drop, usual) | drop.isnan()
-                violations[index] += int(wrong.sum())
-                worst[index] = _keep_worst(worst.get(index), drop.nan_to_num(-math.inf), points)
+                drops, wrong = zip(*(move.judge(constraint) for move in moves), strict=True)
+                violations[index] += int(functools.reduce(torch.logical_or, wrong).sum())
+                worst[index] = _keep_worst(worst.get(index), drops[0].nan_to_num(-math.inf), points)
     return Scan(violations, [worst[index][1] for index in range(len(constraints))])
 
 

@@ -53,6 +53,8 @@ class Response:
             raise TypeError(
                 f"model must return one tensor or array of numbers, got {type(returned).__name__}"
             ) from error
+        if len(points) == 1 and outputs.ndim < 2:  # the model may have squeezed the row away
+            outputs = outputs.reshape(1, -1)
         if outputs.ndim not in (1, 2) or len(outputs) != len(points):
             raise ValueError(
                 f"model must return shape [rows] or [rows, outputs]; for {len(points)} rows it "

@@ -60,7 +60,8 @@ class Rows:
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         """`count` rows, drawn with replacement."""
-        return self._read(torch.randint(self.count, (count,), generator=generator).numpy())
+        index = torch.randint(self.count, (count,), generator=generator, device="cpu")
+        return self._read(index.numpy())
 
     def _read(self, index: Any) -> Tensor:
         rows = self._rows[index]
@@ -70,7 +71,7 @@ class Rows:
 
     def extent(self, chunk_size: int) -> tuple[Tensor, Tensor]:
         """The lowest and the highest value of each feature."""
-        low = torch.full((self.features,), torch.inf, dtype=torch.float64)
+        low = torch.full((self.features,), torch.inf, dtype=torch.float64, device="cpu")
         high = -low
         for number, chunk in enumerate(self.chunks(chunk_size)):
             low, high = low.minimum(chunk.amin(0)), high.maximum(chunk.amax(0))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monofast.audit.noise import Noise, agree
-from monofast.audit.rates import choose_step, scan, step_ends, upper_bound
+from monofast.audit.noise import Noise, agree, product_eps
+from monofast.audit.rates import choose_step, scan, step_ends, steps_for_rows, upper_bound
 from monofast.audit.report import CONFIDENCE, AuditReport, Counterexample, Curves
 from monofast.audit.response import Response, float64_response, response_of
 from monofast.audit.rows import Box, Rows, read_box
@@ -78,15 +78,25 @@ def audit(
         pilot = draw(PILOT_POINTS)
         pilot_rows = pilot[: PILOT_POINTS // 2]
         noise = _least_noise(model, native, box, pilot, generator)
+        if noise.eps > torch.finfo(torch.float32).eps:
+            notes.append(
+                f"The outputs have half precision, so a drop below about {3 * noise.eps:.1%} of "
+                "them passes as rounding."
+            )
         steps = {
             feature: choose_step(noise, feature, pilot, pilot_rows[:, feature])
             if step is None
             else step * box.width[feature].item()
             for feature in features
         }
+        box_steps = {feature: [own] for feature, own in steps.items()}
+        row_steps = box_steps
+        if step is None:
+            row_steps = {f: steps_for_rows(noise, f, pilot_rows[:, f], steps[f]) for f in features}
         sizes = (min(batch_size, samples - done) for done in range(0, samples, batch_size))
-        on_box = scan((box.sample(n, generator) for n in sizes), constraints, steps, native, noise)
-        on_data = scan(rows.chunks(batch_size), constraints, steps, native, noise)
+        box_points = (box.sample(n, generator) for n in sizes)
+        on_box = scan(box_points, constraints, box_steps, native, noise)
+        on_data = scan(rows.chunks(batch_size), constraints, row_steps, native, noise)
 
         counterexamples, curves = [], []
         for index, constraint in enumerate(constraints):
@@ -149,13 +159,14 @@ def _least_noise(
     noise = Noise(native, box, pilot, generator)
     outputs = native(pilot)
     again = torch.cat([native(half) for half in pilot.chunk(2)])
-    if not agree(outputs, again, max(noise.eps, torch.finfo(torch.float32).eps)):
+    eps = max(noise.eps, product_eps(native.dtype))
+    if not agree(outputs, again, max(eps, torch.finfo(torch.float32).eps)):
         raise ValueError(
             "model returned different outputs for the same rows; it must be deterministic and "
             "treat each row alone (is dropout or batch norm in training mode?)"
         )
     twin = float64_response(model, native, pilot[:8])
-    if twin is None or not agree(outputs, twin(pilot), noise.eps):
+    if twin is None or not agree(outputs, twin(pilot), eps):
         return noise
     return Noise(twin, box, pilot, generator)
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -77,6 +79,40 @@ def test_a_dip_of_a_few_last_digits_shows_in_a_bfloat16_module():
     report = audit(model, {0: 1}, rows(dtype=torch.bfloat16))
     assert_genuine(model, report)
     assert report.box_rate.item() == pytest.approx(0.0625, abs=0.01)
+
+
+@pytest.mark.parametrize(("middle", "unit"), [(75, 0.5), (600, 0.5), (20, 0.125), (150, 1)])
+def test_a_scorecard_that_fits_half_precision_is_still_exact(middle, unit):
+    def score(x):
+        return middle + unit * ((middle / unit * (x[:, 1] - 0.5)).round() - 1.0 * (x[:, 0] > 0.5))
+
+    report = audit(score, {0: 1}, rows(dtype=torch.float64), samples=1024)
+    assert report.counterexamples[0].drop == unit
+
+
+def test_the_report_says_when_half_precision_hides_small_drops():
+    for dtype in (torch.bfloat16, torch.float32):
+        report = audit(lambda x: x[:, 0], {0: 1}, rows().to(dtype), samples=256)
+        assert ("about 2.3% of them passes as rounding" in str(report)) == (dtype is torch.bfloat16)
+
+
+class Tf32(Cancelling):
+    """As on a GPU with TF32 allowed, float32 factors keep 10 bits of their fraction."""
+
+    def forward(self, x):
+        for layer in self.layers:
+            factors = x.abs() / 2, x / 2, layer.weight
+            if x.dtype is torch.float32:
+                factors = [factor.half().float() for factor in factors]
+            even, odd, weight = factors
+            x = even @ weight.T + odd @ weight.abs().T + layer.bias
+        return x
+
+
+def test_a_module_raises_no_alarm_where_tf32_is_allowed(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    report = audit(Tf32(12, 16), [1, 1, 1], rows(), samples=1024)
+    assert report.ok, report
 
 
 def test_a_module_that_fixes_its_own_types_is_audited_as_it_is():

@@ -34,6 +34,16 @@ def test_data_and_box_are_counted_apart(wrap):
     assert report.counterexamples[0].drop == pytest.approx(0.09, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("wrap", "tail"), [(Function, 5), (lambda f: f, 2.5)], ids=["module", "callable"]
+)
+def test_outliers_do_not_make_the_step_jump_over_the_other_rows_dip(wrap, tail):
+    x = (tail * torch.randn(2000, 1)).exp()
+    report = audit(wrap(lambda x: x + 2 * (1 - x).clamp(-1, 0)), [1], x, samples=1024)
+    inside = ((x > 1) & (x < 2)).double().mean().item()
+    assert report.data_rate.item() == pytest.approx(inside, abs=0.01)
+
+
 def test_flat_regions_are_no_violation():
     assert audit(lambda x: torch.zeros(len(x)), [1, -1, 1], rows(), samples=1024).ok
     assert audit(lambda x: (x[:, 0] - 0.5).relu(), [1, -1, 1], rows(), samples=1024).ok

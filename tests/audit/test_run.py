@@ -83,6 +83,19 @@ def test_a_model_may_write_to_its_input():
     assert x.equal(rows(dtype=torch.float64))
 
 
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_model_may_squeeze_a_batch_of_one_row(outputs):
+    report = quick(lambda x: x[:, :outputs].squeeze(), {0: -1}, rows(65), batch_size=64)
+    assert report.data_rate[0] == 1
+
+
+def test_the_default_device_does_not_matter():
+    model, x = mlp(3, 8, 1), rows()
+    expected = str(quick(model, [1, -1, 1], x))
+    with torch.device("meta"):
+        assert str(quick(model, [1, -1, 1], x)) == expected
+
+
 def test_rows_are_streamed_in_batches():
     sizes = []
     report = quick(lambda x: sizes.append(len(x)) or -x[:, 0], {0: 1}, rows(5001), batch_size=100)
