@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from monofast.ops import backend
+from monofast.ops.reference import full_precision
 
 # `Stage` in csrc/jobs/switch.h. The first three give a pair, a matrix of twice the width.
 SPLIT_WEIGHT, ACTIVATE_INPUT, OUTPUT_GRADIENT = range(3)
@@ -64,13 +65,14 @@ def backward(
     if on_output:
         upstream = run(OUTPUT_GRADIENT, upstream, saved)
     grads = []
-    if wanted[0]:
-        below = torch.mm(upstream, _split(weight, family, shape, on_output))
-        grads.append(below if on_output else run(INPUT_GRADIENT, x, below))
-    if wanted[1]:
-        halves = torch.mm(upstream.T, x if on_output else run(ACTIVATE_INPUT, x))
-        signs = weight.reshape(1, -1) if on_output else weight
-        grads.append(run(WEIGHT_GRADIENT, signs, halves).view(weight.shape))
+    with full_precision(x):  # the caller of `backward()` may have autocast on
+        if wanted[0]:
+            below = torch.mm(upstream, _split(weight, family, shape, on_output))
+            grads.append(below if on_output else run(INPUT_GRADIENT, x, below))
+        if wanted[1]:
+            halves = torch.mm(upstream.T, x if on_output else run(ACTIVATE_INPUT, x))
+            signs = weight.reshape(1, -1) if on_output else weight
+            grads.append(run(WEIGHT_GRADIENT, signs, halves).view(weight.shape))
     if wanted[2]:
         grads.append(upstream.reshape(-1, weight.shape[0]).sum(0))
     return grads

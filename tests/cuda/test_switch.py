@@ -44,6 +44,16 @@ def test_tensors_at_any_alignment(device, shape, switch):
     check([exact.shifted(t) for t in layer(*shape, torch.bfloat16, device)], "elu", switch)
 
 
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_staged_float32_layer_stays_so_when_backward_runs_under_autocast(device, switch):
+    inputs = [t.requires_grad_() for t in layer(3, 2000, 4, torch.float32, device)]
+    y = mf.switch_linear(*inputs, "elu", switch)
+    expected = torch.autograd.grad(y, inputs, y, retain_graph=True)
+    with torch.autocast(device, torch.bfloat16):
+        actual = torch.autograd.grad(y, inputs, y)
+    assert all(map(torch.equal, actual, expected))
+
+
 def test_tf32_rounds_the_operands_and_not_the_result(device, precision):
     precision("tf32")
     x, weight = torch.tensor([[[1 + 2**-20, 2**-15]], [[1.0, 1.0]]], device=device)
