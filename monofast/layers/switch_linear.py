@@ -31,6 +31,8 @@ class SwitchLinear(nn.Module):
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if size < 0:
                 raise ValueError(f"{name} must not be negative, got {size}")
+        if isinstance(bias, (str, nn.Module)):  # it would count as True, and leave ReLU in place
+            raise TypeError(f"bias must be True or False, got {bias!r}; pass that as activation=")
         self.in_features, self.out_features = in_features, out_features
         self.activation, self.switch = read_activation(activation), switch
         is_on_output(switch, self.activation)

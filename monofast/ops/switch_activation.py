@@ -50,7 +50,9 @@ def read_activation(activation: Any) -> Activation:
             return found
         name = activation
     elif isinstance(activation, Activation):
-        return activation
+        name, _, (scale, leak, rate) = activation
+        if scale > 0 and leak >= 0 and rate > 0:
+            return activation
     elif isinstance(activation, nn.Module):
         read = _BY_TYPE.get(type(activation))  # a subclass may compute anything
         if read is not None:

@@ -63,3 +63,9 @@ def test_wide_and_uneven_stacks_keep_the_scale_too(widths):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         mf.SwitchLinear(**{"in_features": 2, "out_features": 2, **arguments})
+
+
+@pytest.mark.parametrize("activation", ["tanh", nn.Tanh()], ids=str)
+def test_an_activation_in_the_place_of_bias_is_refused(activation):
+    with pytest.raises(TypeError, match="pass that as activation="):
+        mf.SwitchLinear(2, 2, activation)

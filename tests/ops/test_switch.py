@@ -7,6 +7,7 @@ from torch import nn
 
 import monofast as mf
 from monofast.ops import backend
+from monofast.ops.switch_activation import LEAKY, Activation
 from tests import oracle
 
 NAMED = {
@@ -258,6 +259,7 @@ class Shifted(nn.ReLU):
         (nn.CELU(0.0), "alpha=0"),
         (nn.Softplus(threshold=1), "steps down"),
         (Shifted(), "not known to be non-decreasing"),
+        (Activation("by hand", LEAKY, (1.0, -0.1, 1.0)), "not known to be non-decreasing"),
         ("sin", "not known to be non-decreasing"),
     ],
     ids=str,
