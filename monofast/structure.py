@@ -23,6 +23,7 @@ _MODELESS = {nn.Linear, nn.Identity, nn.Dropout, nn.LayerNorm, nn.RMSNorm} | {
     getattr(nn, name) for name in {*nn.modules.activation.__all__} - {"MultiheadAttention", "RReLU"}
 }
 _LINEAR, _RELU = nn.Linear, nn.ReLU
+_WIDEST_IDENTITY = 256  # its cost is the square of its width
 _ORDINARY_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 
 
@@ -149,6 +150,9 @@ def read_mlp(model: Any, gather: bool = True) -> Chain | str:
         return Chain(parameters, slopes[1:-1])
     # The kernels put activations between layers only, so one at either end gets an identity layer.
     weights, biases = parameters[: len(slopes) - 1], parameters[len(slopes) - 1 :]
+    ends = [(slopes[0], weights[0].shape[-1]), (slopes[-1], weights[-1].shape[0])]
+    if any(slope != 1 and width > _WIDEST_IDENTITY for slope, width in ends):
+        return f"an activation at the model's end is more than {_WIDEST_IDENTITY} units wide"
     if slopes[0] != 1:
         weights, biases, slopes = (
             [_identity(weights[0], -1), *weights],

@@ -226,3 +226,29 @@ def test_shapes_that_do_not_chain(shapes, message):
 def test_bad_models(model, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mf.input_partials(model, torch.ones(3, 4))
+
+
+def test_a_margin_given_as_a_list_of_tensors_gets_its_gradient():
+    t = torch.tensor(50.0, requires_grad=True)
+    mf.monotone_hinge(
+        oracle.mlp(3, 8, 1), torch.rand(5, 3), [1, -1, 1], [t, 50, t]
+    ).sum().backward()
+    assert t.grad == 2
+
+
+@pytest.mark.parametrize("t", [None, "a", [-float("inf")], np.array([np.nan])], ids=repr)
+def test_a_margin_that_is_no_finite_number_is_named(t):
+    with pytest.raises((TypeError, ValueError), match=r"^t must be"):
+        mf.monotone_hinge(oracle.mlp(3, 8, 1), torch.rand(5, 3), [1, 0, 0], t)
+
+
+def test_a_wide_last_activation_takes_the_autograd_route():
+    assert mf.which_path(nn.Sequential(nn.Linear(4, 256), nn.ReLU())).fused
+    assert "units wide" in mf.which_path(nn.Sequential(nn.Linear(4, 6000), nn.ReLU())).reason
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_lazily_negated_input_and_a_numpy_slope(rows):
+    x = torch.tensor([[1 + 2j]]).conj().imag.expand(rows, 1)
+    y = mf.ops.fused_mlp(x, [torch.ones(1, 1)] * 2, slopes=np.float32(0.5))
+    assert y.tolist() == [[-1.0]] * rows

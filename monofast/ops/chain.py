@@ -1,6 +1,6 @@
 """The raw weights of a plain MLP, and the checks that precede every op on them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ class Chain(NamedTuple):
         biases = [None] * depth if biases is None else list(biases)
         if len(biases) != depth:
             raise ValueError(f"biases has {len(biases)} entries for {depth} weights")
-        slopes = [slopes] * (depth - 1) if isinstance(slopes, (int, float)) else list(slopes)
+        slopes = list(slopes) if isinstance(slopes, Iterable) else [slopes] * (depth - 1)
         if len(slopes) != depth - 1:
             raise ValueError(f"slopes has {len(slopes)} entries for {depth - 1} hidden layers")
         for layer, (weight, bias) in enumerate(zip(weights, biases, strict=True)):

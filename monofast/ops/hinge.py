@@ -51,15 +51,30 @@ def read_margin(t: Margin, table: Table) -> Tensor:
         if signs.is_cpu:  # elsewhere a new value would cost a copy to the device
             return backend.constant((t,) * table.n_constraints, signs.dtype, signs.device)
         return torch.full_like(signs, t)
-    if isinstance(t, Tensor) and t.ndim > 0 and t.device != signs.device:
+    if not isinstance(t, Tensor):
+        t = _listed_margin(t, signs)
+    elif t.ndim > 0 and t.device != signs.device:
         raise ValueError(f"x is on device {signs.device}, but t is on {t.device}")
-    t = torch.as_tensor(t, dtype=signs.dtype, device=signs.device)
+    t = t.to(signs.device, signs.dtype)
     if t.shape != signs.shape and (t.ndim > 1 or t.numel() != 1):
         raise ValueError(
             f"t must be a number or one value for each of the {len(signs)} constraints, "
             f"got shape {[*t.shape]}"
         )
     return t.expand_as(signs).contiguous()
+
+
+def _listed_margin(t: Any, like: Tensor) -> Tensor:
+    if isinstance(t, (list, tuple)) and any(isinstance(value, Tensor) for value in t):
+        # One by one, since `as_tensor` would detach a list of tensors.
+        return torch.stack([torch.as_tensor(v, dtype=like.dtype, device=like.device) for v in t])
+    try:
+        values = torch.as_tensor(t, dtype=like.dtype)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"t must be a number or one number per constraint, got {t!r}") from None
+    if not backend.is_traced() and not values.isfinite().all():
+        raise ValueError(f"t must be finite, got {t}")
+    return values
 
 
 def hinges(
