@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from torch.nn.modules.batchnorm import _BatchNorm
 
 # A scope edits modules that threads may share, and code inside it edits torch's global settings.
 _ONE_AT_A_TIME = threading.RLock()
@@ -31,7 +32,7 @@ class as_deployed:
                     self._training.append(module)
                     _set_training(module, False)
                 if module._buffers:
-                    self._copy_statistics(index, module._buffers)
+                    self._copy_statistics(index, module)
         except BaseException:
             self.__exit__()
             raise
@@ -44,10 +45,17 @@ class as_deployed:
         if self._locked:
             _ONE_AT_A_TIME.release()
 
-    def _copy_statistics(self, index: int, buffers: dict[str, Any]) -> None:
+    def _copy_statistics(self, index: int, module: nn.Module) -> None:
         """Batch norm saves its buffers for backward, and a later training pass overwrites them."""
+        buffers = module._buffers
         for name, buffer in list(buffers.items()):
-            if buffer is not None and buffer.ndim <= 1:
+            if buffer is None:
+                if name == "running_mean" and isinstance(module, _BatchNorm):
+                    raise ValueError(
+                        f"model has a {type(module).__name__} with no running statistics, so a "
+                        "row's output depends on the other rows; set track_running_stats=True"
+                    )
+            elif buffer.ndim <= 1:
                 if (index, name) not in self._copies:
                     self._copies[index, name] = buffer.clone()
                 self._statistics.append((buffers, name, buffer))

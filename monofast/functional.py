@@ -14,7 +14,13 @@ from monofast.ops.chain import as_rows, check_floating
 from monofast.ops.hinge import Margin, chain_hinge, read_margin
 from monofast.ops.partials import chain_partials
 from monofast.ops.table import read_table
-from monofast.spec import Monotone, declared_sizes, select_features
+from monofast.spec import (
+    Monotone,
+    constrained_outputs,
+    declared_sizes,
+    parse_monotone,
+    select_features,
+)
 from monofast.structure import read_mlp
 
 
@@ -62,7 +68,10 @@ def monotone_hinge(
     # The outputs can be counted only after the model has run, and the features are needed before.
     assumed = declared_sizes(monotone)[1] or 1
     table = read_table(monotone, x, (x.shape[-1], assumed), feature_names)
-    partials, y = general.jacobian(model, as_rows(x), table.features)
+    swept = None
+    if assumed > 1:
+        swept = constrained_outputs(parse_monotone(monotone, x.shape[-1], assumed, feature_names))
+    partials, y = general.jacobian(model, as_rows(x), table.features, swept)
     if y.shape[1] != assumed:
         table = read_table(monotone, x, (x.shape[-1], y.shape[1]), feature_names)
     values = reference.excess(partials, table, table.signs, read_margin(t, table))

@@ -14,25 +14,38 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from monofast import recomputed, sharded
 from monofast.deployed import as_deployed
 from monofast.ops.chain import autocast_dtype, raise_mismatch
-from monofast.structure import modeless_layers, unwrap
-from monofast.sweeps import Model, by_grad, by_vjp
+from monofast.structure import leaves, modeless_layers, unwrap
+from monofast.sweeps import Model, Wanted, by_grad, by_vjp
 
 
-def jacobian(model: Model, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+def jacobian(
+    model: Model, x: Tensor, features: Tensor, outputs: tuple[int, ...] | None = None
+) -> tuple[Tensor, Tensor]:
     """The partials `[rows, outputs * features]` of the deployed model, and its detached output.
 
-    The partials are NaN in a row whose input or output is not finite.
+    The partials are NaN in a row whose input or output is not finite. Each output costs a sweep,
+    so if `outputs` are given the others get zeros.
     """
     if not callable(model):
         raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
-    model = unwrap(model)
+    model, wanted = unwrap(model), Wanted(features, outputs)
     try:
         if sharded.is_sharded(model):
-            return _of_sharded(model, x, features)
-        return _jacobian(model, x, features, None)
+            return _of_sharded(model, x, wanted)
+        return _jacobian(model, x, wanted, None)
     except RuntimeError:
         check_placement(model, x)  # only now, since a model may move or cast its input itself
+        _check_width(model, x)
         raise
+
+
+def _check_width(model: Model, x: Tensor) -> None:
+    first = next(iter(leaves(model)), None) if type(model) is nn.Sequential else model
+    if type(first) is nn.Linear and first.in_features != x.shape[1]:
+        raise ValueError(
+            f"the model's first layer takes {first.in_features} features, "
+            f"but x has {x.shape[1]} features"
+        )
 
 
 def check_placement(model: Model, x: Tensor) -> None:
@@ -46,27 +59,27 @@ def check_placement(model: Model, x: Tensor) -> None:
 
 
 @torch.compiler.disable
-def _of_sharded(model: nn.Module, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+def _of_sharded(model: nn.Module, x: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:
     whole = sharded.Whole(model)
     if whole.weights:  # FSDP's mixed precision gives activations another dtype than the shards'
         x = x.to(whole.weights[0].dtype)
     with whole.in_place():
-        return _jacobian(model, x, features, whole)
+        return _jacobian(model, x, wanted, whole)
 
 
 def _jacobian(
-    model: Model, x: Tensor, features: Tensor, whole: sharded.Whole | None
+    model: Model, x: Tensor, wanted: Wanted, whole: sharded.Whole | None
 ) -> tuple[Tensor, Tensor]:
     # autograd.grad fails when traced, and func.vjp under eager activation checkpointing.
     if is_compiling() or torch._C._are_functorch_transforms_active():
         with as_deployed(model), sdpa_kernel(SDPBackend.MATH):
-            return by_vjp(model, x, features)
+            return by_vjp(model, x, wanted)
     if whole is None and (layers := modeless_layers(model)) is not None:
-        return by_grad(layers, x, features)
+        return by_grad(layers, x, wanted)
 
     deployed = as_deployed(model)
     with deployed, _twice_differentiable(deployed.modules):
-        probe = functools.partial(by_grad, [model], features=features)
+        probe = functools.partial(by_grad, [model], wanted=wanted)
         if not deployed.modules or not torch.is_grad_enabled():
             return probe(x)
         if (found := recomputed.without_hooks(probe, x)) is not None:

@@ -1,7 +1,7 @@
 """Reads the `monotone` argument into a list of constraints."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
@@ -33,7 +33,7 @@ def parse_monotone(
     feature_names: Sequence[Any] | None = None,
 ) -> tuple[Constraint, ...]:
     """The constraints that `monotone` states, ordered by output and then by feature."""
-    names = read_feature_names(feature_names, in_features)
+    names = columns_by_name(read_feature_names(feature_names, in_features))
     signs = _plain(monotone)
     if isinstance(signs, Mapping):
         rows = [_dict_signs(signs, in_features, names)] * out_features
@@ -55,15 +55,21 @@ def parse_monotone(
     )
 
 
+def constrained_outputs(constraints: Sequence[Constraint]) -> tuple[int, ...]:
+    return tuple(sorted({constraint.output for constraint in constraints}))
+
+
 def select_features(
     features: Any, in_features: int, feature_names: Sequence[Any] | None = None
 ) -> list[int]:
     """The columns that the argument `features` lists; None lists them all."""
-    names = read_feature_names(feature_names, in_features)
+    names = columns_by_name(read_feature_names(feature_names, in_features))
     if features is None:
         return list(range(in_features))
     keys = features.tolist() if hasattr(features, "tolist") else features
     keys = [keys] if isinstance(keys, (int, str)) else keys
+    if not isinstance(keys, (list, tuple, Iterable)):
+        raise TypeError(f"features must list columns by index or name, got {features!r}")
     return [feature_index(key, in_features, names, "features") for key in keys]
 
 
@@ -80,12 +86,16 @@ def read_feature_names(feature_names: Sequence[Any] | None, in_features: int) ->
     return names
 
 
-def feature_index(key: Any, in_features: int, names: list[Any] | None, argument: str) -> int:
+def columns_by_name(names: list[Any] | None) -> dict[Any, int]:
+    return {} if names is None else {name: column for column, name in enumerate(names)}
+
+
+def feature_index(key: Any, in_features: int, names: dict[Any, int], argument: str) -> int:
     """The column that `key`, a name or an index given in `argument`, stands for."""
-    if names is not None and key in names:
-        return names.index(key)
+    if names and not isinstance(key, list) and key in names:
+        return names[key]
     if isinstance(key, str):
-        known = "no feature_names were given" if names is None else f"feature_names are {names}"
+        known = f"feature_names are {[*names]}" if names else "no feature_names were given"
         raise ValueError(f"{argument} names the unknown feature {key!r}: {known}")
     if type(key) is not int:
         if isinstance(key, bool) or not hasattr(key, "__index__"):
@@ -128,7 +138,7 @@ def _vector_signs(signs: Sequence[Any], in_features: int) -> list[tuple[int, int
 
 
 def _dict_signs(
-    signs: Mapping[Any, Any], in_features: int, names: list[Any] | None
+    signs: Mapping[Any, Any], in_features: int, names: dict[Any, int]
 ) -> list[tuple[int, int]]:
     by_index: dict[int, int] = {}
     for key, value in signs.items():

@@ -1,7 +1,7 @@
 """A forward pass and one reverse sweep per output, which give the partials of any function."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,21 +14,30 @@ from monofast.ops.reference import surely_finite
 Model = Callable[[Tensor], Tensor]
 
 
-def by_grad(layers: Sequence[Any], x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+class Wanted(NamedTuple):
+    """Which partials to compute. Those of any other output are left at zero."""
+
+    features: Tensor
+    outputs: tuple[int, ...] | None = None  # all of them
+
+
+def by_grad(layers: Sequence[Any], x: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:
     """The result of `general.jacobian` in eager code, for a model that calls `layers` in turn.
 
     `layers` is the model alone, or else its `structure.modeless_layers`.
     """
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        return _by_grad(layers, x, features, True)
+        return _by_grad(layers, x, wanted, True)
     with torch.inference_mode(False), torch.enable_grad():
-        partials, y = _by_grad(layers, x.detach(), features.clone(), False)
+        wanted = Wanted(wanted.features.clone(), wanted.outputs)
+        partials, y = _by_grad(layers, x.detach(), wanted, False)
     return partials.detach(), y
 
 
 def _by_grad(
-    layers: Sequence[Any], x: Tensor, features: Tensor, create_graph: bool
+    layers: Sequence[Any], x: Tensor, wanted: Wanted, create_graph: bool
 ) -> tuple[Tensor, Tensor]:
+    features, outputs = wanted
     x = x.clone() if x.is_inference() else x
     weight = layers[0].weight if len(layers) > 1 and type(layers[0]) is nn.Linear else None
     if type(weight) is nn.Parameter and weight.requires_grad:
@@ -53,21 +62,26 @@ def _by_grad(
             raise ValueError("model's output does not depend differentiably on its input")
         return grad.index_select(1, features) if columns is None else grad.mm(columns)
 
-    return _assemble(pull_back, x, y)
+    return _assemble(pull_back, x, y, outputs)
 
 
-def by_vjp(model: Model, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+def by_vjp(model: Model, x: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:
     """The same under `torch.compile` and `torch.func`."""
+    features, outputs = wanted
     y, vjp = torch.func.vjp(lambda rows: _outputs(model(rows.clone()), x.shape[0]), x)[:2]
-    return _assemble(lambda direction: vjp(direction)[0].index_select(1, features), x, y)
+    return _assemble(lambda direction: vjp(direction)[0].index_select(1, features), x, y, outputs)
 
 
-def _assemble(pull_back: Model, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def _assemble(
+    pull_back: Model, x: Tensor, y: Tensor, outputs: tuple[int, ...] | None
+) -> tuple[Tensor, Tensor]:
     if y.shape[1] == 1:
         partials, total = pull_back(torch.ones_like(y)), y
     else:
-        directions = torch.eye(y.shape[1], dtype=y.dtype, device=y.device)
-        partials = torch.cat([pull_back(one.expand_as(y)) for one in directions], 1)
+        every, columns = range(y.shape[1]), torch.arange(y.shape[1], device=y.device)
+        swept = {k: pull_back((columns == k).to(y.dtype).expand_as(y)) for k in outputs or every}
+        zeros = torch.zeros_like(next(iter(swept.values())))
+        partials = torch.cat([swept.get(k, zeros) for k in every], 1)
         total = y.sum(1, keepdim=True, dtype=real_dtype(y.dtype))
     if not surely_finite(x):
         total = total + x.detach().sum(1, keepdim=True, dtype=real_dtype(x.dtype))
@@ -82,6 +96,8 @@ def _outputs(y: Any, rows: int) -> Tensor:
     if not isinstance(y, Tensor) or not y.is_floating_point():
         found = y.dtype if isinstance(y, Tensor) else type(y).__name__
         raise TypeError(f"model must return a floating-point tensor, got {found}")
+    if 0 in y.shape[1:]:
+        raise ValueError(f"model must return at least one output, got {[*y.shape]}")
     if rows == 1:  # the model may have squeezed the row dimension away
         return y.reshape(1, -1)
     if y.ndim == 0 or y.shape[0] != rows:

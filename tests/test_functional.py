@@ -124,6 +124,36 @@ def test_probing_leaves_modes_and_statistics_alone():
         assert model.get_buffer(name) is buffer and torch.equal(buffer, value)
 
 
+def test_batch_norm_without_running_statistics_is_refused():
+    model, x = around(nn.BatchNorm1d(6, track_running_stats=False)), torch.randn(8, 4)
+    with pytest.raises(ValueError, match="BatchNorm1d with no running statistics"):
+        mf.input_partials(model, x)  # a sweep would give zeros, since the rows' mean is fixed
+    assert all(module.training for module in model.modules())
+    by_row = around(nn.Unflatten(1, (2, 3)), nn.InstanceNorm1d(2), nn.Flatten()).double()
+    expected = oracle.partials(by_row, x.double())
+    oracle.assert_matches(mf.input_partials(by_row, x.double()), expected, torch.float64)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_only_constrained_outputs_are_swept(mode):
+    model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 50), nn.Softmax(-1)).double()
+    x, signs = torch.randn(7, 4, dtype=torch.float64), np.zeros((50, 4), dtype=int)
+    signs[3, 1], signs[40, 0], signs[40, 1] = 1, -1, -1
+    expected, sweeps = oracle.hinge(model, x, signs.tolist(), 0.5), []
+
+    def counted(rows):
+        y = model(rows)
+        y.register_hook(sweeps.append)
+        return y
+
+    constraint = mf.MonotoneConstraint(counted, signs, 0, t=0.5, bounds=(0, 1), sources="box")
+    constraint.mu.fill_(1)
+    with mode():
+        oracle.assert_matches(mf.monotone_hinge(counted, x, signs, 0.5), expected, torch.float64)
+        oracle.assert_matches(constraint(x, probes=x), expected.sum(), torch.float64)
+    assert len(sweeps) == 2 * 2
+
+
 def test_a_global_hook_or_a_patched_class_is_not_a_plain_mlp(monkeypatch):
     model = around(nn.ReLU())
     with nn.modules.module.register_module_forward_hook(lambda *_: None):
@@ -185,6 +215,7 @@ def test_forms_of_monotone(monotone):
         ({"feature_names": "aabc"}, "feature_names repeats 'a'"),
         ({"t": [1, 2, 3]}, "t must be a number or one value for each of the 2 constraints"),
         ({"t": float("nan")}, "t must be finite"),
+        ({"x": torch.ones(3, 5)}, "takes 4 features, but x has 5 features"),
         ({"x": torch.ones(3, 4, dtype=torch.int64)}, "x must have a floating-point dtype"),
         ({"x": torch.ones(3, 4, dtype=torch.float64)}, "x has dtype torch.float64, but"),
         ({"x": torch.ones(3, 4, device="meta")}, "x is on device meta, but"),
@@ -196,6 +227,12 @@ def test_bad_input(activation, arguments, message):
     arguments = {"x": torch.ones(3, 4), "monotone": {0: 1}, **arguments}
     with pytest.raises((ValueError, TypeError), match=message):
         mf.monotone_hinge(around(activation), **arguments)
+
+
+@pytest.mark.parametrize("features", [slice(2), 1.0, [[0, 1]]], ids=str)
+def test_bad_features(features):
+    with pytest.raises(TypeError, match=r"features must .* by index or name"):
+        mf.input_partials(around(), torch.ones(3, 4), features, feature_names="abcd")
 
 
 @pytest.mark.parametrize(
@@ -219,6 +256,7 @@ def test_shapes_that_do_not_chain(shapes, message):
     [
         (lambda x: x.detach(), "detached"),
         (lambda x: x.sum(), "one row for each of 3 rows"),
+        (lambda x: x[:, :0], "at least one output"),
         (lambda x: (x, x), "must return a floating-point tensor, got tuple"),
         (None, "model must be a module or a callable"),
     ],

@@ -1,10 +1,12 @@
 """The chance constraint on a model's input partials."""
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from monofast import general, sharded
 from monofast.bounds import Bounds, read_bounds
@@ -13,7 +15,7 @@ from monofast.ops import backend, reference
 from monofast.ops.chain import Chain, as_rows, check_floating
 from monofast.ops.engine import real_dtype
 from monofast.ops.term import Term, chain_term, staged_term
-from monofast.spec import Monotone, parse_monotone, read_feature_names
+from monofast.spec import Monotone, constrained_outputs, parse_monotone, read_feature_names
 from monofast.structure import read_mlp
 from monofast.training import settings
 from monofast.training.state import ConstraintState
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 _FIRST_T = 1e-4  # a learned t until the first step has measured the output's spread
 _EMBEDDING_DECAY = 0.01
+_MOST_UNSTEPPED = 256  # backward passes before the first step; more is hardly an accumulation
 
 
 class MonotoneConstraint(ConstraintState):
@@ -60,6 +63,7 @@ class MonotoneConstraint(ConstraintState):
     """
 
     model: Model
+    _awaits_first_step = True
 
     def __init__(
         self,
@@ -99,6 +103,7 @@ class MonotoneConstraint(ConstraintState):
             like=next((p for p in parameters if p.is_floating_point()), torch.empty(0)),
         )
         self.__dict__["model"] = model
+        self._swept = constrained_outputs(self.constraints)
         self.alpha = settings.fraction(alpha, "alpha")
         self.n_probes = settings.integer(n_probes, "n_probes", 1, 2**28)
         self.box_decay = None if box_decay is None else settings.fraction(box_decay, "box_decay")
@@ -112,6 +117,8 @@ class MonotoneConstraint(ConstraintState):
         `probes` replaces the drawn points: `[points, features]` for every source alike, or
         `[sources, points, features]`.
         """
+        if not is_compiling() and self._awaits_first_step:
+            self._warn_if_never_stepped()
         chain = read_mlp(self.model)
         widths: tuple[int, ...]
         if isinstance(chain, str):
@@ -159,8 +166,18 @@ class MonotoneConstraint(ConstraintState):
             return staged_term(term, self._general_hinges, x, probes, box_decay)
         return chain_term(term, chain, widths, x, probes, box_decay)
 
+    def _warn_if_never_stepped(self) -> None:
+        if self.ledger.passes() >= _MOST_UNSTEPPED:
+            self._awaits_first_step = False
+            warnings.warn(
+                f"This MonotoneConstraint has had {_MOST_UNSTEPPED} backward passes and no step, "
+                "so it is not enforced. Step PrimalDual(optimizer, constraint) in place of the "
+                "optimizer.",
+                stacklevel=5,  # past nn.Module's call
+            )
+
     def _general_hinges(self, probes: Tensor, gain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        partials, y = general.jacobian(self.model, probes, self._table.features)
+        partials, y = general.jacobian(self.model, probes, self._table.features, self._swept)
         self._check_outputs(y.shape[1])
         return *reference.hinge(partials, self._table, gain, self.t), y.to(gain.dtype)
 
@@ -191,13 +208,15 @@ class MonotoneConstraint(ConstraintState):
         if not isinstance(chain, str):
             trained = chain.parameters
         elif self.constraints and sharded.is_sharded(self.model):
-            trained = general.jacobian(self.model, x[:0], self._table.features)[:1]
+            trained = general.jacobian(self.model, x[:0], self._table.features, self._swept)[:1]
         elif isinstance(self.model, nn.Module):
             trained = [p.flatten() for p in self.model.parameters() if not sharded.is_shard(p)]
         return reference.zero_of([x, *trained]).to(self.mu.dtype)
 
     def step(self, found_inf: Tensor | None = None) -> bool:
         """Commits this rank's backward passes since the last step; says whether there were any."""
+        if self._awaits_first_step:
+            self._awaits_first_step = False
         ledger = self.ledger
         recorded = ledger.close()
         if self.constraints:

@@ -23,6 +23,9 @@ class Ledger:
         self._aside: Tensor | None = None
         self.excused = False  # the constraint was called, and had nothing to record
 
+    def passes(self) -> int:
+        return self.values._version - self._empty_version
+
     def discard(self) -> None:
         if self.values._version != self._empty_version:
             self.values.copy_(self._empty)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import distributed as dist
@@ -44,8 +44,9 @@ def integer(value: Any, name: str, least: int, most: int) -> int:
 
 
 def source_codes(sources: str | Sequence[str]) -> list[int]:
-    names = [sources] if isinstance(sources, str) else list(sources)
-    if not names or len(set(names)) < len(names) or not set(names) <= set(SOURCES):
+    several = isinstance(sources, Iterable) and not isinstance(sources, str)
+    names: list[Any] = list(sources) if several else [sources]
+    if not names or any(name not in SOURCES for name in names) or len(set(names)) < len(names):
         raise ValueError(f"sources must be distinct names out of {SOURCES}, got {sources!r}")
     return [SOURCES.index(name) for name in names]
 

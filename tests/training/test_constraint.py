@@ -1,6 +1,7 @@
 import copy
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -146,6 +147,19 @@ def test_the_box_is_the_range_seen_except_where_bounds_speak(device):
     assert torch.equal(constraint.box.cpu(), expected)
 
 
+def test_bounds_that_could_be_misread():
+    def box(bounds):
+        model = nn.Linear(2, 1)
+        return mf.MonotoneConstraint(model, [1, 1], feature_names="ab", bounds=bounds).box.tolist()
+
+    labelled = pd.Series({"b": 1, "a": 0}), pd.Series({"b": 3, "a": 2})
+    for bounds in (labelled, ((0, 1), (2, 3)), [[0, 1], [2, 3]], np.array([[0, 1], [2, 3]])):
+        assert box(bounds) == [[0, 1], [2, 3]]
+    for bounds in ([(0, 1), (2, 3)], ((0, 1), (0, 1)), [[0, 1], [0, 1]]):
+        with pytest.raises(ValueError, match="looks like one range per feature"):
+            box(bounds)
+
+
 def test_the_box_forgets_the_free_columns_of_an_embedding(device):
     constraint = mf.MonotoneConstraint(oracle.mlp(2, 4, 1).to(device), [1, 0])
     x = torch.tensor([[0.0, 0], [1, 1]], device=device, requires_grad=True)
@@ -244,6 +258,9 @@ def test_state_holds_no_parameters_and_keeps_its_precision():
         ({"dual_lr": -1}, "dual_lr must be positive"),
         ({"n_probes": 0}, "n_probes must be from 1"),
         ({"sources": ["box", "grid"]}, "sources must be"),
+        ({"sources": None}, "sources must be"),
+        ({"bounds": (0, 1e300)}, "bounds must be finite in torch.float32"),
+        ({"bounds": {1: (-3e38, 3e38)}}, "bounds must be finite in torch.float32"),
         ({"bounds": ([0, 2, 0], 1)}, "bounds must be finite, with low <= high; feature 1"),
         ({"bounds": {2: (0, np.inf)}}, "bounds must be finite.*feature 2"),
         ({"bounds": [(0, 1)] * 3}, r"bounds must be \(low, high\)"),
