@@ -135,7 +135,7 @@ struct ScaleFree {
   static constexpr double kLeastAlpha = 0.01;  // errors are relative to at least this
   static constexpr double kRise = 0.03, kFall = 0.009, kMostError = 4;
   static constexpr double kMuSeed = 0.01, kMuHigh = 3, kMuMost = 1e6;  // in units
-  static constexpr double kTRate = 0.005, kTMostError = 3, kTLeast = 0.01, kTMost = 1e3;
+  static constexpr double kTRate = 0.005, kTLeast = 0.01, kTMost = 1e3;
 
   // mu starts at one unit: climbing there from 0 would leave a short run unconstrained.
   MONOFAST_HOST_DEVICE static double first_mu(double mu, double unit) { return larger(mu, unit); }
@@ -151,9 +151,11 @@ struct ScaleFree {
     return smaller(larger(next, 0.0), kMuMost * unit);
   }
 
-  // t descends the Lagrangian, toward the alpha-quantile of the slopes, in relative steps.
+  // t descends the Lagrangian, toward the alpha-quantile of the slopes, in relative steps. The
+  // error is not clipped: a small batch's share is mostly 0 and at times large, so clipping would
+  // settle t at a far higher quantile. One step at most halves t.
   MONOFAST_HOST_DEVICE static double next_t(double t, double share, double alpha, double unit) {
-    const double error = larger((alpha - share) / larger(alpha, kLeastAlpha), -kTMostError);
+    const double error = (alpha - share) / larger(alpha, kLeastAlpha);
     return smaller(larger(t * (1 + kTRate * error), kTLeast * unit), kTMost * unit);
   }
 };

@@ -74,6 +74,31 @@ def test_the_default_updates_by_hand(device):
     assert constraint.t.item() == pytest.approx(1.005)
 
 
+def test_t_finds_the_alpha_quantile_from_batches_of_one_row():
+    def half_square(x):
+        return x.square() / 2  # whose slope is x
+
+    constraint = mf.MonotoneConstraint(half_square, [1], 0.05, bounds=(0, 1), sources="rows")
+    margins = []
+    for x in torch.rand(1500, 1, 1):
+        constraint(x).backward()
+        constraint.step()
+        margins.append(constraint.t.item())
+        if len(margins) == 1:
+            constraint.t.fill_(0.2)
+    assert torch.tensor(margins[500:]).mean() == pytest.approx(0.05, abs=0.015)
+
+
+def test_a_constraint_that_nothing_steps_warns_once():
+    model, x = oracle.mlp(2, 4, 1), torch.randn(4, 2)
+    forgotten, stepped = (mf.MonotoneConstraint(model, [1, 0], n_probes=2) for _ in range(2))
+    stepped.step()
+    with pytest.warns(UserWarning, match="backward passes and no step") as caught:
+        for _ in range(300):
+            (forgotten(x) + stepped(x)).backward()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_a_flat_network_fails_but_its_multiplier_stays_bounded():
     model = oracle.mlp(2, 4, 1)
     model[0].weight.data[:, 0] = 0
