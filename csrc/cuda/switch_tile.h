@@ -121,32 +121,12 @@ struct ActivatedValues {
   Activated<float> at[Values<A>::kCount];
 
   MONOFAST_DEVICE ActivatedValues(const Activation<float>& f, const Values<A>& z) {
-    switch (f.family) {
-      case Family::kRelu:
-        fill<Family::kRelu>(f, z);
-        break;
-      case Family::kLeaky:
-        fill<Family::kLeaky>(f, z);
-        break;
-      case Family::kElu:
-        fill<Family::kElu>(f, z);
-        break;
-      case Family::kSoftplus:
-        fill<Family::kSoftplus>(f, z);
-        break;
-      case Family::kTanh:
-        fill<Family::kTanh>(f, z);
-        break;
-      default:
-        fill<Family::kSigmoid>(f, z);
-    }
-  }
-
- private:
-  template <Family F>
-  MONOFAST_DEVICE void fill(const Activation<float>& f, const Values<A>& z) {
+    with_family(f.family, [&](auto known) {
 #pragma unroll
-    for (int i = 0; i < Values<A>::kCount; ++i) at[i] = activate<F>(f, z.at[i]);
+      for (int i = 0; i < Values<A>::kCount; ++i) {
+        at[i] = activate<decltype(known)::value>(f, z.at[i]);
+      }
+    });
   }
 };
 

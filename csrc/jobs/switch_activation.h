@@ -90,23 +90,33 @@ MONOFAST_HOST_DEVICE inline __attribute__((always_inline)) Activated<V> activate
   }
 }
 
-// The same for a family that is known only at run time.
+template <Family F>
+using KnownFamily = std::integral_constant<Family, F>;
+
+// Calls body(known), whose type has `family` as its constant `value`.
+template <class Body>
+MONOFAST_HOST_DEVICE inline __attribute__((always_inline)) auto with_family(Family family,
+                                                                            Body body) {
+  switch (family) {
+    case Family::kRelu:
+      return body(KnownFamily<Family::kRelu>{});
+    case Family::kLeaky:
+      return body(KnownFamily<Family::kLeaky>{});
+    case Family::kElu:
+      return body(KnownFamily<Family::kElu>{});
+    case Family::kSoftplus:
+      return body(KnownFamily<Family::kSoftplus>{});
+    case Family::kTanh:
+      return body(KnownFamily<Family::kTanh>{});
+    default:
+      return body(KnownFamily<Family::kSigmoid>{});
+  }
+}
+
+// `activate` for a family that is known only at run time.
 template <class T>
 MONOFAST_HOST_DEVICE inline Activated<T> activate(const Activation<T>& f, T z) {
-  switch (f.family) {
-    case Family::kRelu:
-      return activate<Family::kRelu>(f, z);
-    case Family::kLeaky:
-      return activate<Family::kLeaky>(f, z);
-    case Family::kElu:
-      return activate<Family::kElu>(f, z);
-    case Family::kSoftplus:
-      return activate<Family::kSoftplus>(f, z);
-    case Family::kTanh:
-      return activate<Family::kTanh>(f, z);
-    default:
-      return activate<Family::kSigmoid>(f, z);
-  }
+  return with_family(f.family, [&](auto known) { return activate<decltype(known)::value>(f, z); });
 }
 
 }  // namespace monofast
