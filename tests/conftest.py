@@ -1,3 +1,4 @@
+import os
 from unittest import mock
 
 import pytest
@@ -20,6 +21,9 @@ settings.load_profile("seeded")
 # cuBLAS may otherwise round partial sums to half precision, and so move them across a kink.
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # teams that spin against each other are slower than one
+    torch.set_num_threads(1)
 
 TARGETS = [*native.instruction_sets(), *(["cuda"] if torch.cuda.is_available() else [])]
 if emulator.ACTIVE:

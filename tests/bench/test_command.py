@@ -1,6 +1,7 @@
 """`python -m bench`: one smoke run, and the report on it. Nothing here depends on a timing."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,9 @@ def smoke(tmp_path_factory):
     """The saved run, and what the command printed."""
     path = tmp_path_factory.mktemp("bench") / "run.json"
     command = [sys.executable, "-m", "bench", "--smoke", "--save", path]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # pytest-benchmark measures nothing in what it takes for a parallel worker.
+    alone = {name: value for name, value in os.environ.items() if "XDIST" not in name}
+    done = subprocess.run(command, cwd=ROOT, env=alone, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return path, done.stdout
 
