@@ -14,8 +14,16 @@ Bounds = tuple[ArrayLike, ArrayLike] | Mapping[Any, tuple[float, float]] | Array
 """`(low, high)`, each a number or one per feature, or a dict from feature to `(low, high)`."""
 
 
-def read_bounds(bounds: Bounds | None, in_features: int, names: list[Any] | None) -> Tensor:
-    """The low and high ends `[2, features]`, in float64; +inf and -inf where `bounds` is silent."""
+def read_bounds(
+    bounds: Bounds | None,
+    in_features: int,
+    names: list[Any] | None,
+    dtype: torch.dtype = torch.float64,
+) -> Tensor:
+    """The low and high ends `[2, features]`, in float64; +inf and -inf where `bounds` is silent.
+
+    The ends and the widths must be finite in `dtype`.
+    """
     box = np.repeat([[np.inf], [-np.inf]], in_features, axis=1)
     ranges: list[tuple[Any, Any]] = [] if bounds is None else [(slice(None), bounds)]
     if isinstance(bounds, Mapping):
@@ -47,6 +55,8 @@ def read_bounds(bounds: Bounds | None, in_features: int, names: list[Any] | None
             f"bounds must be finite, with low <= high; feature {name!r} "
             f"has low {box[0, feature]} and high {box[1, feature]}"
         )
+    if (np.abs(box[:, given]) > torch.finfo(dtype).max / 2).any():
+        raise ValueError(f"bounds must be finite in {dtype}, with room for high - low")
     return torch.from_numpy(box)
 
 

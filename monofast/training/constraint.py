@@ -93,14 +93,16 @@ class MonotoneConstraint(ConstraintState):
         )
         self._t_given = settings.positive_or_zero(t, "t")
         parameters = model.parameters() if isinstance(model, nn.Module) else ()
+        like = next((p for p in parameters if p.is_floating_point()), torch.empty(0))
+        names = read_feature_names(feature_names, inputs)
         super().__init__(
             parse_monotone(monotone, inputs, outputs, feature_names),
             outputs,
             settings.source_codes(sources),
             self._t_given or _FIRST_T,
-            read_bounds(bounds, inputs, read_feature_names(feature_names, inputs)),
+            read_bounds(bounds, inputs, names, real_dtype(like.dtype)),
             settings.integer(seed, "seed", -(2**63), 2**63 - 1),
-            like=next((p for p in parameters if p.is_floating_point()), torch.empty(0)),
+            like,
         )
         self.__dict__["model"] = model
         self._swept = constrained_outputs(self.constraints)

@@ -53,10 +53,7 @@ class ConstraintState(nn.Module):
             }
         for name, tensor in state.items():
             self.register_buffer(name, tensor)
-        low, high = box[:, box[0].isfinite()].to(dtype := real_dtype(like.dtype))
-        if not (high - low).isfinite().all():
-            raise ValueError(f"bounds must be finite in {dtype}, and so must high - low")
-        self._place(like.device, dtype)
+        self._place(like.device, real_dtype(like.dtype))
 
     def discard(self) -> None:
         """Forgets the backward passes since the last step, as `zero_grad` forgets gradients."""
