@@ -17,6 +17,7 @@ from monofast.ops.engine import Engine, Load
 HOST = CpuEngine()
 ENGINES: dict[str, Engine] = {"cpu": HOST, "cuda": CudaEngine()}
 
+_LIBRARY = torch.library.Library("monofast", "FRAGMENT")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
@@ -177,8 +178,11 @@ def registered(*mutates: str) -> Callable[[_Kernel], _Kernel]:
 
     def register(function: _Kernel) -> _Kernel:
         name = function.__name__
-        op = torch.library.custom_op(f"monofast::{name}", function, mutates_args=mutates)
-        op.register_fake(function)
+        # `custom_op` would wrap each call in Python for autograd, which our Functions see to.
+        schema = torch.library.infer_schema(function, mutates_args=mutates, op_name=name)
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"monofast::{name}", function, lib=_LIBRARY)
         overload = getattr(torch.ops.monofast, name).default
 
         @functools.wraps(function)
