@@ -76,8 +76,7 @@ struct Probe {
 
   MONOFAST_HOST_DEVICE Probe(const DrawProbes& job, uint32_t call_key, int source, int index) {
     key = random_bits(mix(call_key), source * job.n_probes + index);
-    row = call_key % job.rows + index * job.rows / job.n_probes;
-    row -= row < job.rows ? 0 : job.rows;
+    row = (call_key + index * job.rows / job.n_probes) % job.rows;
     moved = (key & 1) ? -1 : static_cast<int>((key >> 1) % job.n_features);
   }
 
