@@ -1,18 +1,12 @@
 // monofast._cpu
 #include <algorithm>
 
-#include "binding/switch_tower.h"
-#include "binding/term.h"
+#include "binding/kernels.h"
 #include "cpu/dispatch.h"
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace monofast;
-  binding::initialise();
-  binding::bind_network(module);
-  binding::bind_constraint(module);
-  binding::bind_term(module);
-  binding::bind_switch(module);
-  binding::bind_switch_tower(module);
+  binding::bind_kernels(module);
 
   module.def("ordinary_widths", binding::ordinary_widths);
   module.def("instruction_sets", instruction_sets);

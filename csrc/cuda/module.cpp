@@ -1,18 +1,12 @@
 // monofast._cuda: the jobs on an NVIDIA GPU.
-#include "binding/switch_tower.h"
-#include "binding/term.h"
+#include "binding/kernels.h"
 #include "cuda/fits.h"
 
 namespace py = pybind11;
 using namespace monofast;
 
 PYBIND11_MODULE(_cuda, module) {
-  binding::initialise();
-  binding::bind_network(module);
-  binding::bind_constraint(module);
-  binding::bind_term(module);
-  binding::bind_switch(module);
-  binding::bind_switch_tower(module);
+  binding::bind_kernels(module);
   binding::bind_switch_stage(module);
 
   module.def("unusable", cuda::unusable);

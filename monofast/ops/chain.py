@@ -106,6 +106,11 @@ def mask_words(widths: Sequence[int]) -> int:
     return words
 
 
+def saved_rows(rows: int) -> int:
+    """The rows that saved masks and flags have room for: `saved_rows` in csrc/jobs/network.h."""
+    return (rows + 63) // 64 * 64
+
+
 def raise_mismatch(tensor: Tensor, name: str, x: Tensor) -> None:
     if tensor.device != x.device:
         raise ValueError(f"x is on device {x.device}, but {name} is on {tensor.device}")

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from monofast.ops import backend, reference
-from monofast.ops.chain import Chain, mask_words
+from monofast.ops.chain import Chain, mask_words, saved_rows
 from monofast.ops.table import Table, read_table
 from monofast.spec import Monotone
 
@@ -118,7 +118,7 @@ def hinge_forward(
     `words` is the size of a row's masks, or -1 if no backward pass will follow.
     """
     rows, save = x.shape[0], words >= 0
-    size = t.numel() + ((rows + 63) // 64 * (64 * words + 8 * gain.shape[0]) if save else 0)
+    size = t.numel() + (saved_rows(rows) // 8 * (8 * words + gain.shape[0]) if save else 0)
     tape, mean = x.new_empty(size, dtype=torch.int64), torch.empty_like(t)
     details = [torch.empty_like(t), t.new_empty(rows, outputs)] if outputs else []
     backend.launch(

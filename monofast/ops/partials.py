@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from monofast.ops import backend, reference
-from monofast.ops.chain import Chain, check_floating, mask_words
+from monofast.ops.chain import Chain, check_floating, mask_words, saved_rows
 from monofast.spec import select_features
 
 
@@ -54,7 +54,7 @@ def partials_forward(
 ) -> tuple[Tensor, Tensor]:
     rows, outputs = x.shape[0], Chain(parameters, slopes).weights[-1].shape[0]
     partials = x.new_empty((rows, outputs, features.shape[0]))
-    masks = x.new_empty((rows + 63) // 64 * 64 * words, dtype=torch.int64)
+    masks = x.new_empty(saved_rows(rows) * words, dtype=torch.int64)
     backend.launch("partials_forward", x, parameters, slopes, x, features, partials, masks)
     return partials, masks
 
