@@ -136,7 +136,7 @@ def as_rows(x: Tensor) -> Tensor:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype in which autocast would run `nn.Linear` on `x`, or None if it would not act."""
-    if not torch._C._is_any_autocast_enabled():
+    if x.is_cpu and not torch._C._is_any_autocast_enabled():  # which overlooks MPS
         return None
     device = backend.device_type(x)
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype is not torch.float64:

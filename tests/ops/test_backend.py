@@ -1,9 +1,12 @@
 """Where the CPU leaves a network to torch's matrix products."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import monofast as mf
+from monofast.ops.chain import autocast_dtype
 from tests import oracle
 
 WIDE = [20, 700, 600, 1]
@@ -57,3 +60,13 @@ def test_the_choice_compiles_for_any_batch_size(threads):
     for rows in (3, 5, 400, 450):
         x = torch.randn(rows, 20, dtype=torch.float64)
         oracle.assert_matches(compiled(x), loss(x), torch.float64)
+
+
+def test_autocast_is_seen_on_a_device_that_torchs_quick_test_overlooks():
+    x = SimpleNamespace(is_cpu=False, device=torch.device("mps"), dtype=torch.float32)
+    assert autocast_dtype(x) is None
+    torch.set_autocast_enabled("mps", True)
+    try:
+        assert autocast_dtype(x) is torch.get_autocast_dtype("mps")
+    finally:
+        torch.set_autocast_enabled("mps", False)
