@@ -1,18 +1,22 @@
 """The sign switch as a module."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from monofast.layers.record import decode, encode
 from monofast.layers.switch_init import paired_
+from monofast.layers.switch_layer import SwitchLayer, blank_like
 from monofast.ops.switch import is_on_output, switch_linear
-from monofast.ops.switch_activation import read_activation
+from monofast.ops.switch_activation import ELU, LEAKY, RELU, SOFTPLUS, Activation, read_activation
 
 
-class SwitchLinear(nn.Module):
+class SwitchLinear(SwitchLayer):
     """A layer that never decreases in any input, with the parameters of an `nn.Linear`.
 
     `switch="input"` computes `W⁺σ(x) + W⁻σ(−x) + b` and `"output"` `σ(W⁺x + b) − σ(W⁻x + b)`;
     see `switch_linear`. The activation is part of the layer, so stack these with none between.
+    The state dict records the activation and the switch, and loads into no others.
     """
 
     bias: nn.Parameter | None
@@ -43,9 +47,26 @@ class SwitchLinear(nn.Module):
         )
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
+    def _first_values(self) -> dict[str, Tensor]:
         activation = read_activation(self.activation)
-        paired_(self.weight, self.bias, activation, is_on_output(self.switch, activation))
+        weight, bias = blank_like(self.weight), None if self.bias is None else blank_like(self.bias)
+        paired_(weight, bias, activation, is_on_output(self.switch, activation))
+        return {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
+
+    def _formula(self) -> str:
+        activation = read_activation(self.activation)
+        side = "output" if is_on_output(self.switch, activation) else "input"
+        return f"{_saved_name(activation)} {side}"
+
+    def _record(self) -> np.ndarray:
+        return encode(self._formula())
+
+    def _conflict(self, saved: np.ndarray) -> str | None:
+        found, own = decode(saved), self._formula()
+        if found in ("", own):
+            return None
+        found, own = (f"activation={text.replace(' ', ', switch=')}" for text in (found, own))
+        return f"was saved with {found}, but this one has {own}"
 
     def forward(self, input: Tensor) -> Tensor:
         return switch_linear(input, self.weight, self.bias, self.activation, self.switch)
@@ -56,3 +77,15 @@ class SwitchLinear(nn.Module):
             f"bias={self.bias is not None}, activation={read_activation(self.activation).name}, "
             f"switch={self.switch}"
         )
+
+
+def _saved_name(activation: Activation) -> str:
+    """One name for each function, however it was spelled. Checkpoints hold these names."""
+    scale, leak, rate = activation.shape
+    if activation.family == RELU:
+        return "relu"
+    if activation.family == LEAKY:
+        return "identity" if activation.is_identity() else f"leaky_relu({leak:g})"
+    if activation.family == ELU and scale == 1:
+        return f"elu({leak:g})" if rate == 1 else f"celu({leak:g})"
+    return f"softplus({rate:g})" if activation.family == SOFTPLUS else activation.name

@@ -5,9 +5,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from monofast.layers.record import Recorded
 from monofast.layers.switch_init import correlated_gain
 from monofast.layers.switch_linear import SwitchLinear
 from monofast.layers.switch_tower import SignedLinear, Tower
@@ -21,12 +23,15 @@ from monofast.spec import Monotone, declared_sizes, parse_monotone
 _ACTIVATION = nn.CELU(0.25)
 
 
-class SwitchMLP(nn.Module):
+class SwitchMLP(Recorded):
     """A network that follows the signs in `monotone` for every value of its parameters.
 
     `monotone` is one of -1, 0 and +1 per feature, a matrix `[outputs, features]` of them, or a
     dict from feature to sign, which needs `in_features` or `feature_names`. `hidden` lists the
     widths of the hidden layers; `activation` and `switch` are those of `SwitchLinear`.
+
+    The state dict records the signs, the activation, the switch and any `feature_names`, and
+    loading it into a model with others raises.
     """
 
     def __init__(
@@ -65,7 +70,7 @@ class SwitchMLP(nn.Module):
         for output, signs in enumerate(self._monotone):
             outputs.setdefault(signs, []).append(output)
         self.towers = nn.ModuleList(
-            _tower(signs, [*widths, len(own)], activation, switch, device, dtype)
+            _tower(signs, [*widths, len(own)], activation, switch, device, dtype, feature_names)
             for signs, own in outputs.items()
         )
         joined = [*itertools.chain(*outputs.values())]
@@ -93,21 +98,14 @@ class SwitchMLP(nn.Module):
         order = constant(self._order, torch.int64, input.device)
         return torch.cat(outputs, -1).index_select(-1, order)
 
-    def get_extra_state(self) -> Tensor:
-        """The signs, as a record only: nothing that is loaded, cast or averaged can change them."""
-        return torch.tensor(self._monotone, dtype=torch.int8, device=next(self.parameters()).device)
+    def _record(self) -> np.ndarray:
+        return np.array(self._monotone)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        """Refuses weights that were trained for other signs, before any of them is copied."""
-        if state.is_meta:
-            return
-        saved = state.float().round().int().tolist()  # an average of checkpoints may be inexact
-        own = [list(row) for row in self._monotone]
-        if saved != own:
-            raise RuntimeError(
-                f"the state dict is that of a SwitchMLP with monotone={saved}, "
-                f"but this one has monotone={own}"
-            )
+    def _conflict(self, saved: np.ndarray) -> str | None:
+        found, own = saved.tolist(), self._record().tolist()
+        if found == own:
+            return None
+        return f"was saved with monotone={found}, but this one has monotone={own}"
 
 
 def _tower(
@@ -117,6 +115,7 @@ def _tower(
     switch: str,
     device: torch.device | str | None,
     dtype: torch.dtype | None,
+    feature_names: Sequence[Any] | None,
 ) -> Tower:
     """The network of the outputs that share one row of signs. `widths` ends with their number."""
     activations = [activation] * (len(widths) - 1)
@@ -124,7 +123,9 @@ def _tower(
         # Such a switch activates its own outputs, so the first hidden layer needs one to itself.
         # It has no additive bias, so a plain sum comes last.
         widths, activations = [widths[0], *widths], [*activations, "identity"]
-    first = SignedLinear(signs, widths[0], 1 / correlated_gain(widths), device, dtype)
+    first = SignedLinear(
+        signs, widths[0], 1 / correlated_gain(widths), device, dtype, feature_names
+    )
     switches = (
         SwitchLinear(n_in, n_out, True, own, switch, device, dtype)
         for (n_in, n_out), own in zip(itertools.pairwise(widths), activations, strict=True)

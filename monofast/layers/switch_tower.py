@@ -1,12 +1,18 @@
 """The network inside a `SwitchMLP`: a layer with signed weights, and then sign switches."""
 
+import hashlib
+import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from monofast import structure
+from monofast.layers.record import decode, encode
+from monofast.layers.switch_layer import SwitchLayer, blank_like
 from monofast.layers.switch_linear import SwitchLinear
 from monofast.ops.chain import Chain
 from monofast.ops.mlp import chain_mlp
@@ -21,7 +27,7 @@ _GAIN_RATE, _MOST_GAIN = 5.0, 1000.0
 _FREE_SCALE = 0.4
 
 
-class SignedLinear(nn.Module):
+class SignedLinear(SwitchLayer):
     """A linear layer whose weights have the sign of their column, or any sign where that is 0.
 
     Adam moves every parameter at about the same pace, and two factors on each column correct that.
@@ -29,8 +35,11 @@ class SignedLinear(nn.Module):
     [0, 1], reach the weights it needs. A fixed scale keeps many free features from fitting the
     noise before a few constrained ones have fitted the signal.
 
-    `response` is the initial slope of a unit with respect to a lone constrained feature.
+    `response` is the initial slope of a unit with respect to a lone constrained feature. The
+    state dict records `feature_names`, and does not load into a layer that has other names.
     """
+
+    _names: tuple[str, ...] = ()  # also for a layer that was pickled without them
 
     def __init__(
         self,
@@ -39,8 +48,11 @@ class SignedLinear(nn.Module):
         response: float = 1.0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
+        feature_names: Sequence[Any] | None = None,
     ) -> None:
         super().__init__()
+        if feature_names is not None:
+            self._names = tuple(map(str, feature_names))
         self.in_features, self.out_features = len(signs), out_features
         free_scale = _MOST_GAIN * _FREE_SCALE / max(signs.count(0), 1) ** 0.5
         self._columns = Columns(
@@ -53,8 +65,7 @@ class SignedLinear(nn.Module):
         self.gain = nn.Parameter(weight.new_empty(len(signs)))
         self.reset_parameters()
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
+    def _first_values(self) -> dict[str, Tensor]:
         signs = self._columns.signs
         free = signs.count(0)
         constrained = self.in_features - free
@@ -63,11 +74,27 @@ class SignedLinear(nn.Module):
         # Free ones start faint, unless they are all there is. Any fainter, and training would stall
         # on the linear fit.
         faint = (max(0.35, max(free, 1) ** -0.5) if constrained else 3.0) / _FREE_SCALE
-        centres = self.weight.new_tensor([sign * size for sign in signs])
-        radii = self.weight.new_tensor([size if sign else faint for sign in signs])
-        self.weight.copy_(torch.empty_like(self.weight).uniform_(-1, 1) * radii + centres)
-        self.bias.uniform_(-1, 1).mul_(self.in_features**-0.5)
-        self.gain.zero_()
+        noise = blank_like(self.weight).uniform_(-1, 1)
+        centres = noise.new_tensor([sign * size for sign in signs])
+        radii = noise.new_tensor([size if sign else faint for sign in signs])
+        return {
+            "weight": noise * radii + centres,
+            "bias": blank_like(self.bias).uniform_(-1, 1) * self.in_features**-0.5,
+            "gain": blank_like(self.gain).zero_(),
+        }
+
+    def _digest(self) -> str:
+        if not self._names:
+            return ""
+        return hashlib.sha256(json.dumps(self._names).encode()).hexdigest()[:32]
+
+    def _record(self) -> np.ndarray:
+        return encode(self._digest())
+
+    def _conflict(self, saved: np.ndarray) -> str | None:
+        if not self._names or decode(saved) in ("", self._digest()):
+            return None
+        return f"was saved with feature_names other than {[*self._names]}, or in another order"
 
     def signed_weight(self) -> Tensor:
         """The matrix that multiplies the input."""
