@@ -1,22 +1,33 @@
 """A constraint's tensors: where they lie, and how they are saved and loaded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from monofast.initialised import Initialised, is_pretrained
+from monofast.ops.backend import is_traced
 from monofast.ops.engine import real_dtype
 from monofast.ops.table import Table
 from monofast.spec import Constraint
+from monofast.training import rounding
 from monofast.training.ledger import Ledger
 
 FORMAT_VERSION = 1
 """Of the buffers below, which docs/large-models.md describes and tests/integration has saved."""
 
+# These say which constraint a state belongs to. A saved one is checked, and never copied.
+_IDENTITY = ("format_version", "constrained", "source_kinds")
+_RESTORED = (*_IDENTITY, "box", "pinned", "counter")
 
-class ConstraintState(nn.Module):
-    """The buffers of a `MonotoneConstraint`, at least float32, and what is derived from them."""
+
+class ConstraintState(Initialised):
+    """The buffers of a `MonotoneConstraint`, at least float32, and what is derived from them.
+
+    Weight averaging writes to every buffer, which truncates the integers and turns the ends of an
+    empty box into NaN. It calls no hook, so the damage is undone when the buffers are next used.
+    """
 
     mu: Tensor
     t: Tensor
@@ -24,6 +35,7 @@ class ConstraintState(nn.Module):
     pinned: Tensor
     output_scale: Tensor
     counter: Tensor
+    _half_loaded = False  # `from_pretrained` has begun to assign buffers, and has not finished
 
     def __init__(
         self,
@@ -38,26 +50,38 @@ class ConstraintState(nn.Module):
         super().__init__()
         self.constraints, self._sources = constraints, sources
         self.in_features, self.out_features = box.shape[1], out_features
-        shape = (len(sources), len(constraints))
-        with torch.device("cpu"), torch.inference_mode(False):
-            state = {
-                "format_version": torch.tensor(FORMAT_VERSION),
-                "constrained": torch.tensor(constraints, dtype=torch.int64).view(-1, 3),
-                "source_kinds": torch.tensor(sources),
-                "mu": torch.zeros(shape, dtype=torch.float64),
-                "t": torch.full(shape, t, dtype=torch.float64),
-                "box": box.clone(),
-                "pinned": box[0].isfinite().to(torch.uint8),
-                "output_scale": torch.zeros(2, out_features, dtype=torch.float64),
-                "counter": torch.tensor([seed, 0]),
-            }
-        for name, tensor in state.items():
-            self.register_buffer(name, tensor)
+        self._first_t, self._bounds, self._seed = t, box, seed
+        self._buffers.update(self._first_values())  # accelerate's `register_buffer` drops values
         self._place(like.device, real_dtype(like.dtype))
+        if like.is_meta or torch.get_default_device().type == "meta":
+            self._expect_empty_tensors()
+
+    def _first_values(self) -> dict[str, Tensor]:
+        """Every buffer, as it is before the first step."""
+        shape = (len(self._sources), len(self.constraints))
+        with torch.device("cpu"), torch.inference_mode(False):
+            return {
+                "format_version": torch.tensor(FORMAT_VERSION),
+                "constrained": torch.tensor(self.constraints, dtype=torch.int64).view(-1, 3),
+                "source_kinds": torch.tensor(self._sources),
+                "mu": torch.zeros(shape, dtype=torch.float64),
+                "t": torch.full(shape, self._first_t, dtype=torch.float64),
+                "box": self._bounds.clone(),
+                "pinned": self._bounds[0].isfinite().to(torch.uint8),
+                "output_scale": torch.zeros(2, self.out_features, dtype=torch.float64),
+                "counter": torch.tensor([self._seed, 0]),
+            }
+
+    def reset_parameters(self) -> None:
+        """Returns to the state before the first step, with the same bounds and seed."""
+        super().reset_parameters()
+        self.discard()
 
     def discard(self) -> None:
         """Forgets the backward passes since the last step, as `zero_grad` forgets gradients."""
         self.ledger.discard()
+
+    # Moving
 
     def _place(self, device: torch.device, dtype: torch.dtype) -> None:
         """Moves the state, and builds beside it what is derived and not saved."""
@@ -69,49 +93,154 @@ class ConstraintState(nn.Module):
             constrained = {feature for _, feature, _ in self.constraints}
             free = [feature not in constrained for feature in range(self.in_features)]
             self._free = torch.tensor(free, dtype=torch.uint8, device=device)
-            self._outputs = self.get_buffer("constrained")[:, 0].to(torch.int32).contiguous()
+            self._outputs = self._exact["constrained"][:, 0].to(torch.int32).contiguous()
             self.ledger = Ledger(self.mu, self.out_features, self.in_features)
-        self._placement = self.mu.device, dtype
+        self._placed = self.mu.device, dtype
 
     def _move_buffers(self, device: torch.device, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
-            for name, buffer in self.named_buffers():
-                own = dtype if buffer.is_floating_point() else buffer.dtype
-                self._buffers[name] = buffer.to(device, own)
+            for name, buffer in self._buffers.items():
+                self._buffers[name] = None if buffer is None else _moved(buffer, device, dtype)
+            first = self._first_values()
+            self._exact = {name: _moved(first[name], device, dtype) for name in _RESTORED}
+        self._restore()
+
+    @property
+    def _placement(self) -> tuple[torch.device, torch.dtype]:
+        """The state's device and dtype. Each call reads this before it hands over the buffers."""
+        self._restore_if_written()
+        return self._placed
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ConstraintState":
-        # `.to()` and its kin: half precision would lose the small steps of t and mu.
-        like = fn(self.mu)
-        if (like.device, real_dtype(like.dtype)) != (self.mu.device, self.mu.dtype):
+        # `fn` works in place, as for `share_memory`, or shows where the state should go. Its own
+        # results are dropped: `to_empty` has no values, and half precision loses small steps.
+        kept = dict(self._buffers)
+        try:
+            super()._apply(fn, recurse)
+            like = self.mu
+        finally:
+            self._buffers.update(kept)
+        if (like.device, real_dtype(like.dtype)) != self._placed:
             self._place(like.device, real_dtype(like.dtype))
         return self
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._place(self.mu.device, self.mu.dtype)
+    # Averaging
+
+    def _restore(self) -> None:
+        """Undoes what averaging does to the buffers, and changes nothing else."""
+        state: dict[str, Any] = self._buffers
+        self._seen_version = state["constrained"]._version
+        if self._half_loaded:
+            return
+        # Through `data`, so that a backward pass in waiting sees no change.
+        found = {name: state[name].data for name in _RESTORED}
+        exact = {name: self._exact[name].to(found[name].device) for name in _RESTORED}
+        for name in _IDENTITY:
+            found[name].copy_(exact[name])
+        rounding.restore_box(found["box"], found["pinned"], exact["box"])
+        rounding.restore_seed(found["counter"][:1], exact["counter"][:1])
+
+    def _restore_if_written(self) -> None:
+        if torch.compiler.is_compiling():
+            return
+        sentinel: Any = self._buffers["constrained"]  # only a loop over all buffers writes to it
+        if sentinel._version != self._seen_version and not is_traced():
+            self._restore()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _RESTORED and "_seen_version" in self.__dict__:
+            self._restore_if_written()
+        return super().__getattr__(name)
+
+    def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
+        self._restore_if_written()  # `buffers()` of a parent calls nothing else of its children
+        return super().named_modules(*arguments, **options)
+
+    # Saving and loading
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not is_traced():
+            self._restore()  # always, since a write through `data` leaves no trace
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:  # a checkpoint that is read into these in place must still be checked
+            for name in _IDENTITY:
+                destination[prefix + name] = destination[prefix + name].clone()
 
     def check_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
         """Raises if `state` was saved by a constraint that means something else."""
-        version = state.get(prefix + "format_version")
-        if version is not None and int(version) != FORMAT_VERSION:
-            raise ValueError(
-                f"the saved constraint has format version {int(version)}, and this monofast reads "
-                f"version {FORMAT_VERSION}"
-            )
-        for name, own in self.named_buffers():
-            saved = state.get(prefix + name, own)
-            identifies = name in ("constrained", "source_kinds")
-            if saved.shape != own.shape or (identifies and saved.tolist() != own.tolist()):
-                found, expected = (t.tolist() if identifies else [*t.shape] for t in (saved, own))
+        for name, own in self._own_tensors().items():
+            saved = state.get(prefix + name)
+            if saved is None:
+                continue
+            if name in _IDENTITY:
+                if rounding.stands_for(saved, self._exact[name]):
+                    continue
+                found, expected = saved.tolist(), self._exact[name].tolist()
+            elif saved.shape == own.shape:
+                continue
+            else:
+                found, expected = [*saved.shape], [*own.shape]
+            if name == "format_version":
                 raise ValueError(
-                    f"the saved state is for other constraints: its {name} is {found}, "
-                    f"not {expected}"
+                    f"the saved constraint has format version {found}, and this monofast reads "
+                    f"version {expected}"
                 )
+            raise ValueError(
+                f"the saved state is for other constraints: its {name} is {found}, not {expected}. "
+                "Build the constraint as the saved one was built, or leave its keys out."
+            )
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any
     ) -> None:
         self.check_state_dict(state_dict, prefix)
+        self._restore_if_written()
+        for name in self._exact.keys() - {"box"}:
+            if (saved := state_dict.get(prefix + name)) is not None:
+                exact = self._exact[name]
+                state_dict[prefix + name] = (
+                    exact.clone() if name in _IDENTITY else rounding.as_integers(saved, exact)
+                )
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-        self._move_buffers(*self._placement)  # `assign=True` brings the saved device and dtype
+        self._adopt_bounds_and_seed()
+        self._move_buffers(*self._placed)  # `assign=True` brings the saved device and dtype
         self.discard()
+
+    def _adopt_bounds_and_seed(self) -> None:
+        """Takes them from buffers that have just been loaded."""
+        state: dict[str, Any] = self._buffers
+        self._bounds = rounding.pinned_bounds(state["box"], state["pinned"])
+        with torch.inference_mode(state["pinned"].is_inference()):
+            state["pinned"].data.copy_(self._bounds[0].isfinite())  # a cast may have overflowed
+        self._seed, self._half_loaded = int(state["counter"][0]), False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `from_pretrained` loads by assignment, and assigns empty memory where it has nothing.
+        if isinstance(value, Tensor) and is_pretrained(value) and name in self._buffers:
+            self.check_state_dict({name: value})
+            self._half_loaded = True
+        elif name in _IDENTITY:
+            self._expect_empty_tensors()
+        if name not in _IDENTITY:
+            super().__setattr__(name, value)
+
+    def _finish_pretrained(self) -> None:
+        if self._maybe_empty or self._half_loaded:
+            super()._finish_pretrained()
+            self._adopt_bounds_and_seed()
+            self._place(self.mu.device, real_dtype(self.mu.dtype))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        buffers = state["_buffers"]
+        if "_bounds" not in state:  # pickled by a release that kept these in the buffers only
+            self._first_t = min(buffers["t"].flatten().tolist(), default=0.0)
+            self._adopt_bounds_and_seed()
+        self._bounds = self._bounds.cpu()  # `map_location` may have moved it
+        self._buffers = {**self._first_values(), **buffers}  # a buffer may be newer than the pickle
+        self._place(buffers["mu"].device, buffers["mu"].dtype)
+
+
+def _moved(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    own = dtype if buffer.is_floating_point() else buffer.dtype
+    return buffer.to(device, own, copy=buffer.is_inference())  # training must be able to write it
