@@ -84,7 +84,7 @@ inline RecordPass read_record(Call& call, const LedgerLayout& at, DType real, py
 }
 
 inline void record_pass(const Launch& launch, py::handle upstream, py::handle hinge,
-                        py::handle share, py::handle y, py::handle extent, py::handle mu,
+                        py::handle rates, py::handle y, py::handle extent, py::handle mu,
                         py::handle scale, double box_decay, py::handle ledger,
                         py::handle grad_hinge) {
   Call call(launch, upstream);
@@ -94,7 +94,7 @@ inline void record_pass(const Launch& launch, py::handle upstream, py::handle hi
   const int64_t rows = shape_of<2>(y, "y")[0];
   job.rows = rows / shape_of<2>(mu, "mu")[0];
   job.hinge = call.input(hinge, "hinge", job.real, at.cells);
-  job.share = call.input(share, "share", job.real, at.cells);
+  job.rates = call.input(rates, "rates", job.real, 2 * at.cells);
   job.y = call.input(y, "y", job.real, rows * at.outputs);
   job.extent = call.input(extent, "extent", job.real, 2 * at.inputs);
   job.grad_hinge = call.array(grad_hinge, "grad_hinge", job.real, at.cells);

@@ -87,21 +87,13 @@ inline Constraints read_constraints(Call& call, const Jacobian& jacobian, int64_
           call.input(gain, "gain", real_dtype(jacobian.network.dtype), count), nullptr};
 }
 
-// A hinge's tape is one int64 tensor, since each tensor costs as much as a small kernel. It holds
-// a word per group and constraint, which this returns for a share that nobody reads, and then, if
-// `saved`, the masks and the active flags.
-inline void* read_tape(Call& call, py::handle tape, bool saved, Jacobian& jacobian,
-                       Constraints& constraints) {
-  const int64_t cells = int64_t{constraints.groups} * constraints.count;
+// A hinge's tape holds the masks and then the active flags. It is one int64 tensor, since each
+// tensor costs as much as a small kernel.
+inline void read_tape(Call& call, py::handle tape, Jacobian& jacobian, Constraints& constraints) {
   const int64_t masks = mask_words(jacobian),
                 flags = saved_rows(jacobian.rows) / 8 * constraints.count;
-  auto* words =
-      call.array<uint64_t>(tape, "tape", DType::kInt64, cells + (saved ? masks + flags : 0));
-  if (saved) {
-    jacobian.masks = words + cells;
-    constraints.active = reinterpret_cast<uint8_t*>(words + cells + masks);
-  }
-  return words;
+  jacobian.masks = call.array<uint64_t>(tape, "tape", DType::kInt64, masks + flags);
+  constraints.active = reinterpret_cast<uint8_t*>(jacobian.masks + masks);
 }
 
 inline void partials_forward(const Launch& launch, Items parameters, Items slopes, py::handle x,
@@ -135,20 +127,20 @@ inline void partials_backward(const Launch& launch, Items parameters, Items slop
 
 inline void hinge_forward(const Launch& launch, Items parameters, Items slopes, py::handle x,
                           py::handle features, py::handle slots, py::handle gain, py::handle t,
-                          bool save, py::handle hinge, py::handle tape, py::handle share,
+                          bool save, py::handle hinge, py::handle tape, py::handle rates,
                           py::handle y) {
   Call call(launch, x);
   const int64_t rows = rows_of<2>(x, "x");
   HingeForward job{read_jacobian(call, read_network(call, parameters, slopes), rows, features)};
   job.constraints = read_constraints(call, job.jacobian, numel_of(t), slots, gain);
-  void* spare = read_tape(call, tape, save, job.jacobian, job.constraints);
+  if (save) read_tape(call, tape, job.jacobian, job.constraints);
   const Network& network = job.jacobian.network;
   const DType real = real_dtype(network.dtype);
   const int64_t cells = int64_t{job.constraints.groups} * job.constraints.count;
   job.x = call.input(x, "x", network.dtype, rows * network.inputs());
   job.t = call.input(t, "t", real, cells);
   job.hinge = call.array(hinge, "hinge", real, cells);
-  job.share = share.is_none() ? spare : call.array(share, "share", real, cells);
+  job.rates = call.optional(rates, "rates", real, 2 * cells);
   job.y = call.optional(y, "y", real, rows * network.outputs());
   call.run(job);
 }
@@ -161,7 +153,7 @@ inline void hinge_backward(const Launch& launch, Items parameters, Items slopes,
   HingeBackward job{
       read_jacobian(call, read_network(call, parameters, slopes, grads), rows, features)};
   job.constraints = read_constraints(call, job.jacobian, numel_of(upstream), slots, gain);
-  read_tape(call, tape, true, job.jacobian, job.constraints);
+  read_tape(call, tape, job.jacobian, job.constraints);
   job.upstream = call.input(upstream, "upstream", real_dtype(job.jacobian.network.dtype),
                             int64_t{job.constraints.groups} * job.constraints.count);
   call.run(job);

@@ -61,7 +61,7 @@ struct TermTape {
     hinge.constraints.gain = gain = next(hinge.constraints.count, real());
     hinge.y = next(rows * network.outputs(), real());
     hinge.hinge = next(cells, real());
-    hinge.share = next(cells, real());
+    hinge.rates = next(2 * cells, real());
     grad_hinge = next(cells, real());
     extent = next(2 * int64_t{network.inputs()}, real());
     return size;
@@ -104,7 +104,7 @@ inline void term_backward(const Launch& launch, Items parameters, Items slopes, 
   RecordPass record = read_record(call, {at.cells, network.outputs(), network.inputs()}, at.real(),
                                   upstream, term.mu, term.scale, box_decay, term.ledger);
   record.rows = term.n_probes;
-  record.hinge = at.hinge.hinge, record.share = at.hinge.share, record.y = at.hinge.y;
+  record.hinge = at.hinge.hinge, record.rates = at.hinge.rates, record.y = at.hinge.y;
   record.extent = at.extent, record.grad_hinge = at.grad_hinge;
   call.run(record,
            HingeBackward{std::move(at.hinge.jacobian), at.hinge.constraints, at.grad_hinge});

@@ -9,7 +9,7 @@ namespace {
 
 struct Totals {
   double hinge = 0;
-  int64_t active = 0;
+  int64_t active = 0, violating = 0;
 };
 
 // The rows of a block in which constraint `c` is active.
@@ -32,16 +32,18 @@ MONOFAST_INLINE void for_groups(int64_t group_rows, int64_t first, RowSet rows, 
 // active.
 template <class T>
 MONOFAST_INLINE RowSet add_hinges(const T* partials, T gain, T t, RowSet rows, Totals& total) {
-  RowSet active = 0;
+  RowSet active = 0, negative = 0;
   Vec<T> sum{};
   unrolled<kBlock / kLanes<T>>([&](auto v) __attribute__((always_inline)) {
     constexpr int first = v * kLanes<T>;
     const Vec<T> slope = gain * load(partials + first);
     const Vec<T> gap = where_set<T>(rows, first, (t - slope) + slope * 0, Vec<T>{});
     active |= positive_or_nan<T>(gap) << first;
+    negative |= positive_or_nan<T>(-slope) << first;
     sum += where_positive_or_nan<T>(gap, Vec<T>{});
   });
   total.hinge += sum_of_lanes<T>(sum);
+  total.violating += __builtin_popcountll(active & negative);
   return active;
 }
 
@@ -79,13 +81,17 @@ void hinge_forward(const Context& context, const HingeForward& job) {
   sweep_rows<Layout>(context, chain, tasks, job.x, job.y, std::ref(emit));
 
   for (int64_t cell = 0; cell < cells; ++cell) {
-    double hinge = 0, active = 0;
+    double hinge = 0, active = 0, violating = 0;
     for (int task = 0; task < tasks.count; ++task) {
       hinge += totals[task * task_stride + cell].hinge;
       active += totals[task * task_stride + cell].active;
+      violating += totals[task * task_stride + cell].violating;
     }
     static_cast<T*>(job.hinge)[cell] = static_cast<T>(hinge / group_rows);
-    static_cast<T*>(job.share)[cell] = static_cast<T>(active / group_rows);
+    if (T* rates = static_cast<T*>(job.rates)) {
+      rates[cell] = static_cast<T>(active / group_rows);
+      rates[cells + cell] = static_cast<T>(violating / group_rows);
+    }
   }
 }
 

@@ -8,11 +8,15 @@ namespace {
 
 // Each run of 32 rows in a block's tile adds to a part of its own, so the order of every sum is
 // fixed.
+struct HingePart {
+  float hinge, active_rows, violating_rows;
+};
+
 struct HingeSums {
-  float2* parts;  // [groups][count][parts_per_group]: the sum of hinges, and the active rows
+  HingePart* parts;  // [groups][count][parts_per_group]
   int parts_per_group;
   int64_t group_rows;
-  float *hinge, *share;
+  float *hinge, *rates;
 };
 
 struct Forward {
@@ -43,7 +47,7 @@ struct TileRows : RowSpan {
   MONOFAST_DEVICE bool broken(int row) const { return stamps[row] == stamp; }
 };
 
-MONOFAST_DEVICE float2* parts_of(const Forward& job, int group, int constraint) {
+MONOFAST_DEVICE HingePart* parts_of(const Forward& job, int group, int constraint) {
   const int first = blockIdx.x % job.blocks_per_group * (job.space.tile_rows / kWarpRows);
   const int64_t cell = int64_t{group} * job.constraints.count + constraint;
   return job.sums.parts + cell * job.sums.parts_per_group + first;
@@ -74,7 +78,7 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int so
     if (strip.first_column + Strip::column_offset(c) >= targets) break;  // in the whole warp
     const int target = strip.column(c);
     const int slot = target < targets ? __ldg(constraints.slots + job.index(source, target)) : -1;
-    float sum = 0, active_rows = 0;
+    float sum = 0, active_rows = 0, violating_rows = 0;
     if (slot >= 0) {
       const float gain = __ldg(static_cast<const float*>(constraints.gain) + slot);
       const float t = __ldg(job.t + int64_t{rows.group} * constraints.count + slot);
@@ -83,7 +87,7 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int so
         if (strip.row(r) >= rows.count) break;
         const float hinge = is_finite(strip.at(r, c)) ? t - gain * strip.at(r, c) : not_a_number();
         const bool active = !(hinge <= 0);
-        if (active) sum += hinge, active_rows += 1;
+        if (active) sum += hinge, active_rows += 1, violating_rows += gain * strip.at(r, c) < 0;
         if (constraints.active) {
           constraints.active[(rows.first + strip.row(r)) * constraints.count + slot] = active;
         }
@@ -91,11 +95,13 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int so
     }
     sum = warp_sum<4>(sum);
     active_rows = warp_sum<4>(active_rows);
+    violating_rows = warp_sum<4>(violating_rows);
     if (strip.lane.quad() == 0 && active_rows > 0) {
       // Barriers order all additions to a part; atomics only spare the wait for its old value.
-      float2* part = parts_of(job, rows.group, slot) + strip.first_row / kWarpRows;
-      atomicAdd(&part->x, sum);
-      atomicAdd(&part->y, active_rows);
+      HingePart* part = parts_of(job, rows.group, slot) + strip.first_row / kWarpRows;
+      atomicAdd(&part->hinge, sum);
+      atomicAdd(&part->active_rows, active_rows);
+      atomicAdd(&part->violating_rows, violating_rows);
     }
   }
 }
@@ -135,8 +141,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   rows.stamps = reinterpret_cast<int*>(sweeper.extra());
   for (int row = thread_index(); row < tile_rows; row += thread_count()) rows.stamps[row] = 0;
   for (int slot = thread_index(); slot < job.constraints.count; slot += thread_count()) {
-    float2* parts = parts_of(job, rows.group, slot);
-    for (int i = 0; i < tile_rows / kWarpRows; ++i) parts[i] = make_float2(0, 0);
+    HingePart* parts = parts_of(job, rows.group, slot);
+    for (int i = 0; i < tile_rows / kWarpRows; ++i) parts[i] = {0, 0, 0};
   }
   __syncthreads();
 
@@ -172,17 +178,20 @@ constexpr int kFinishWarps = kFinishThreads / kWarp;
 // One block per group and constraint.
 __global__ void __launch_bounds__(kFinishThreads)
     finish_hinge_kernel(const __grid_constant__ HingeSums sums) {
-  double hinge = 0, active_rows = 0;
+  double hinge = 0, active_rows = 0, violating_rows = 0;
   for (int i = thread_index(); i < sums.parts_per_group; i += kFinishThreads) {
-    const float2 part = sums.parts[int64_t{blockIdx.x} * sums.parts_per_group + i];
-    hinge += part.x, active_rows += part.y;
+    const HingePart part = sums.parts[int64_t{blockIdx.x} * sums.parts_per_group + i];
+    hinge += part.hinge, active_rows += part.active_rows, violating_rows += part.violating_rows;
   }
   double* slots = reinterpret_cast<double*>(ptx::shared_memory());
   hinge = block_sum(hinge, slots);
   active_rows = block_sum(active_rows, slots);
+  violating_rows = block_sum(violating_rows, slots);
   if (thread_index() != 0) return;
   sums.hinge[blockIdx.x] = static_cast<float>(hinge / sums.group_rows);
-  sums.share[blockIdx.x] = static_cast<float>(active_rows / sums.group_rows);
+  if (!sums.rates) return;
+  sums.rates[blockIdx.x] = static_cast<float>(active_rows / sums.group_rows);
+  sums.rates[gridDim.x + blockIdx.x] = static_cast<float>(violating_rows / sums.group_rows);
 }
 
 SharedNeeds describe(Forward& job, Packing& packing, const Jacobian& jacobian) {
@@ -248,6 +257,6 @@ void monofast::run(const Context& context, const HingeForward& job) {
   forward.constraints = job.constraints;
   forward.t = static_cast<const float*>(job.t);
   forward.sums.hinge = static_cast<float*>(job.hinge);
-  forward.sums.share = static_cast<float*>(job.share);
+  forward.sums.rates = static_cast<float*>(job.rates);
   cuda::run_forward(context, job.jacobian, forward, job.constraints.groups);
 }

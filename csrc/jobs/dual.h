@@ -40,12 +40,13 @@ struct LagrangianTerm {
 struct RecordPass {
   DType real;
   LedgerLayout layout;
-  const void* upstream;            // [1]: the gradient of the term
-  const void *hinge, *share, *mu;  // [cells]
-  int64_t rows;                    // of the first source, whose outputs set the scale
-  const void* y;                   // [at least rows, outputs]
-  const void* scale;               // [2, outputs]: centre and spread
-  const void* extent;              // [2, inputs]
+  const void* upstream;    // [1]: the gradient of the term
+  const void *hinge, *mu;  // [cells]
+  const void* rates;       // [2, cells]: active and violating
+  int64_t rows;            // of the first source, whose outputs set the scale
+  const void* y;           // [at least rows, outputs]
+  const void* scale;       // [2, outputs]: centre and spread
+  const void* extent;      // [2, inputs]
   double box_decay;
   void* ledger;
   void* grad_hinge;  // [cells]
@@ -101,7 +102,7 @@ MONOFAST_HOST_DEVICE void perform(const RecordPass& job, const Team& team) {
   const T weight = *static_cast<const T*>(job.upstream);
   team.each(at.cells, [&](int i) {
     ledger[at.hinge() + i] += weight * static_cast<const T*>(job.hinge)[i];
-    ledger[at.share() + i] += weight * static_cast<const T*>(job.share)[i];
+    ledger[at.share() + i] += weight * static_cast<const T*>(job.rates)[i];
     static_cast<T*>(job.grad_hinge)[i] = weight * static_cast<const T*>(job.mu)[i];
   });
   for (int k = 0; k < at.outputs; ++k) {

@@ -80,8 +80,10 @@ struct HingeForward {
   const void* x;  // [rows, inputs]
   const void* t;  // real [groups, count]
   void* hinge;    // real [groups, count]: the mean over the group's rows
-  void* share;    // real [groups, count]: the share of those rows that are active
-  void* y;        // real [rows, outputs] or null: the network's output
+  // real [2, groups, count] or null: the fraction of those rows that are active, and then the
+  // fraction that are active and violate, which means that gain * partial is below zero.
+  void* rates;
+  void* y;  // real [rows, outputs] or null: the network's output
 };
 
 struct HingeBackward {

@@ -88,13 +88,13 @@ def hinges(
 ) -> Sequence[Tensor]:
     """`[t − gain·partial]₊` on checked rows: one group of them, or one per row of a matrix `t`.
 
-    Returns its mean and, if `detailed`, two things that have no gradient: the share of rows on
-    which it is active, both shaped like `t`, and the model's output.
+    Returns its mean and, if `detailed`, two things that have no gradient: the rates, as
+    `reference.hinge` gives them, and the model's output.
     """
     parameters, slopes = chain
     n_features, load = table.n_features, (x.shape[0], slopes)
     if n_features and backend.pick("hinge_forward", x, [t, *parameters], widths, n_features, load):
-        words = mask_words(widths) if torch.is_grad_enabled() else -1
+        words = mask_words(widths) if torch.is_grad_enabled() else None
         outputs = widths[-1] if detailed or t.requires_grad else 0
         return Hinge.call((slopes, table, gain, words, outputs), t, x, *chain.arguments())
     partials, y = reference.jacobian(chain, x, table.features)
@@ -110,17 +110,17 @@ def hinge_forward(
     slots: Tensor,
     gain: Tensor,
     t: Tensor,
-    words: int,
     outputs: int,
+    words: int | None,
 ) -> list[Tensor]:
-    """The tape, the mean and, if `outputs` is not 0, the share and the output.
+    """The tape, the mean and, if `outputs` is not 0, the rates and the output.
 
-    `words` is the size of a row's masks, or -1 if no backward pass will follow.
+    `words` is the size of a row's masks, or None if no backward pass will follow.
     """
-    rows, save = x.shape[0], words >= 0
-    size = t.numel() + (saved_rows(rows) // 8 * (8 * words + gain.shape[0]) if save else 0)
+    rows = x.shape[0]
+    size = 0 if words is None else saved_rows(rows) // 8 * (8 * words + gain.shape[0])
     tape, mean = x.new_empty(size, dtype=torch.int64), torch.empty_like(t)
-    details = [torch.empty_like(t), t.new_empty(rows, outputs)] if outputs else []
+    details = [t.new_empty(2, *t.shape), t.new_empty(rows, outputs)] if outputs else []
     backend.launch(
         "hinge_forward",
         x,
@@ -131,7 +131,7 @@ def hinge_forward(
         slots,
         gain,
         t,
-        save,
+        words is not None,
         mean,
         tape,
         *(details or (None, None)),
@@ -174,14 +174,14 @@ class Hinge(backend.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        options: tuple[Sequence[float], Table, Tensor, int, int],
+        options: tuple[Sequence[float], Table, Tensor, int | None, int],
         t: Tensor,
         x: Tensor,
         *parameters: Any,
     ) -> tuple[Tensor, ...]:
         ctx.options = slopes, table, gain, words, outputs = options
         tape, mean, *details = hinge_forward(
-            x, parameters, slopes, table.features, table.slots, gain, t, words, outputs
+            x, parameters, slopes, table.features, table.slots, gain, t, outputs, words
         )
         ctx.save_for_backward(details[0] if details else None, tape, t, x, *parameters)
         if details:
@@ -190,7 +190,7 @@ class Hinge(backend.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        share, tape, t, x, *parameters = ctx.saved_tensors
+        rates, tape, t, x, *parameters = ctx.saved_tensors
         wants_t, wants_x, *wanted = ctx.needs_input_grad[1:]
         slopes, table, gain = ctx.options[:3]
         if backend.backward_needs_reference(upstream):
@@ -216,6 +216,6 @@ class Hinge(backend.Function):
                 tape,
                 wanted,
             )
-        grad_t = upstream * share if wants_t else None
+        grad_t = upstream * rates[0] if wants_t else None
         grad_x = torch.zeros_like(x) if wants_x else None
         return None, grad_t, grad_x, *backend.spread(found, wanted)

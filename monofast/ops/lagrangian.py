@@ -55,7 +55,7 @@ def lagrangian_term(hinge: Tensor, mu: Tensor, t: Tensor, alpha: float) -> Tenso
 def record_pass(
     upstream: Tensor,
     hinge: Tensor,
-    share: Tensor,
+    rates: Tensor,
     y: Tensor,
     extent: Tensor,
     mu: Tensor,
@@ -69,7 +69,7 @@ def record_pass(
         "record_pass",
         upstream,
         hinge,
-        share,
+        rates,
         y,
         extent,
         mu,
@@ -99,7 +99,7 @@ class Lagrangian(backend.Function):
     def forward(
         ctx: Any, hinge: Tensor, t: Tensor, alpha: float, record: tuple[Any, ...]
     ) -> Tensor:
-        """`record` holds the arguments of `record_pass` from `share` on."""
+        """`record` holds the arguments of `record_pass` from `rates` on."""
         ctx.record = record
         ctx.save_for_backward(hinge)
         return lagrangian_term(hinge, record[3], t, alpha)

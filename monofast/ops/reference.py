@@ -72,9 +72,15 @@ def mean_over_rows(values: Tensor) -> Tensor:
 
 
 def hinge(partials: Tensor, table: Table, gain: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean hinge and the share of active rows, for each row of `t` and its group of rows."""
+    """The mean hinge and the rates, for each row of `t` and its group of rows.
+
+    The rates are `[2, *t.shape]`: the fraction of rows whose hinge is active, and the fraction
+    whose slope is below zero as well.
+    """
     values = excess(partials, table, gain, t)
-    return mean_over_rows(values), mean_over_rows((values != 0).to(t.dtype))
+    fixed, margin = values.detach(), t.detach().clamp(min=0).unsqueeze(-2)
+    flags = torch.stack([fixed != 0, fixed > margin])
+    return mean_over_rows(values), mean_over_rows(flags.to(t.dtype))
 
 
 def surely_finite(tensor: Tensor) -> bool:

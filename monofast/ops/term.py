@@ -35,7 +35,7 @@ class Term(NamedTuple):
 
 
 Hinges = Callable[[Tensor, Tensor], Sequence[Tensor]]
-"""From the probes and the gains to the mean hinges, the active shares and the model's output."""
+"""From the probes and the gains to the mean hinges, the rates and the model's output."""
 
 
 def staged_term(
@@ -58,8 +58,8 @@ def staged_term(
         term.sources,
         term.n_probes if probes is None else 0,
     )
-    hinge, share, y = evaluate(drawn if probes is None else probes, gain)
-    record = (share, y, extent, term.mu, term.scale, box_decay, term.ledger)
+    hinge, rates, y = evaluate(drawn if probes is None else probes, gain)
+    record = (rates, y, extent, term.mu, term.scale, box_decay, term.ledger)
     return Lagrangian.call(hinge, term.t, term.alpha, record)
 
 

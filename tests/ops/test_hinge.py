@@ -63,11 +63,13 @@ def test_groups_have_their_own_margins_and_share_the_gain(device, rows):
     table = Table.of(parse_monotone(signs, 5, 2), 2, x.dtype, x.device)
     scale, t, upstream = torch.tensor([1.0, 2.0, 0.5, 3.0]), torch.randn(3, 4), torch.randn(3, 4)
     gain = table.signs * scale.to(device)
-    mean, share, y = hinges(read_mlp(model), (5, 20, 12, 2), x, table, gain, t.to(device), True)
+    mean, (active, violating), y = hinges(read_mlp(model), (5, 20, 12, 2), x, table, gain, t.to(device), True)
 
     gap = t[:, None] - scale * oracle.signed_partials(twin, x64, signs).view(3, rows, 4)
     oracle.assert_matches(mean, gap.relu().mean(1), torch.float32)
-    oracle.assert_matches(share, (gap > 0).double().mean(1), torch.float32)
+    oracle.assert_matches(active, (gap > 0).double().mean(1), torch.float32)
+    below_zero = (gap > 0) & (gap > t[:, None])
+    oracle.assert_matches(violating, below_zero.double().mean(1), torch.float32)
     oracle.assert_matches(y, twin(x64), torch.float32)
     oracle.assert_matches(
         oracle.gradients(mean, upstream, model.parameters()),
