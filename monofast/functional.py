@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monofast import general
-from monofast.general import Model
+from monofast.distributed import ddp
+from monofast.fallback.partials import by_step, jacobian, worst_excess
+from monofast.fallback.sweeps import Model, Wanted
 from monofast.ops import backend, reference
-from monofast.ops.chain import as_rows, check_floating
+from monofast.ops.chain import check_floating
 from monofast.ops.hinge import Margin, chain_hinge, read_margin
 from monofast.ops.partials import chain_partials
 from monofast.ops.table import read_table
@@ -34,17 +35,22 @@ def input_partials(
     """`∂model/∂x`, shaped `[..., outputs, features]` and differentiable in `model` and `x`.
 
     `features` lists columns by index or by one of `feature_names`; the default is all of them. A
-    module is differentiated as it will be deployed. A row whose input or output is not finite has
-    NaN partials.
+    module is differentiated as it will be deployed. A row whose output is not finite has NaN
+    partials. For a model of series that has an output at each step, these are the partials of each
+    step's output in that step's features.
     """
     check_floating(x, "x")
     columns = select_features(features, x.shape[-1], feature_names)
     chain = read_mlp(model)
     if not isinstance(chain, str):
-        return chain_partials(chain, x, columns)
+        return ddp.averaged(model, chain_partials(chain, x, columns))
     index = backend.constant(tuple(columns), torch.int32, x.device)
-    partials, y = general.jacobian(model, as_rows(x), index)
-    return partials.to(x.dtype).reshape(*x.shape[:-1], y.shape[1], len(columns))
+    partials, outputs, traits = jacobian(model, x, Wanted(index))
+    if traits.axes:
+        partials = by_step(partials, traits.layout(x))
+    else:
+        partials = partials.reshape(*x.shape[:-1], outputs, len(columns))
+    return ddp.averaged(model, partials.to(x.dtype))
 
 
 def monotone_hinge(
@@ -59,23 +65,40 @@ def monotone_hinge(
 
     Constraints are ordered by output, then by feature. `t` is a number or one value per
     constraint, in the units of the partials. The result is float32 for half-precision input, zero
-    for no rows, and NaN if any row's input, output or partial is not finite.
+    for no rows, and NaN if any row's output or partial is not finite. For a model of series, each
+    step counts with the output that it moves most wrongly.
     """
     chain = read_mlp(model)
     if not isinstance(chain, str):
-        return chain_hinge(chain, x, monotone, t, feature_names)
+        return ddp.averaged(model, chain_hinge(chain, x, monotone, t, feature_names))
     check_floating(x, "x")
     # The outputs can be counted only after the model has run, and the features are needed before.
-    assumed = declared_sizes(monotone)[1] or 1
+    declared = declared_sizes(monotone)[1]
+    assumed = declared or 1
     table = read_table(monotone, x, (x.shape[-1], assumed), feature_names)
     swept = None
     if assumed > 1:
         swept = constrained_outputs(parse_monotone(monotone, x.shape[-1], assumed, feature_names))
-    partials, y = general.jacobian(model, as_rows(x), table.features, swept)
-    if y.shape[1] != assumed:
-        table = read_table(monotone, x, (x.shape[-1], y.shape[1]), feature_names)
-    values = reference.excess(partials, table, table.signs, read_margin(t, table))
-    return reference.mean_over_rows(values)
+    partials, outputs, traits = jacobian(model, x, Wanted(table.features, swept), declared)
+    if traits.without_gradient:
+        _refuse_features_without_gradient(table.features.tolist(), traits.without_gradient)
+    if outputs != assumed:
+        table = read_table(monotone, x, (x.shape[-1], outputs), feature_names)
+    margin = read_margin(t, table)
+    if traits.axes:
+        values = worst_excess(partials, table, margin)
+    else:
+        values = reference.excess(partials, table, table.signs, margin)
+    return ddp.averaged(model, reference.mean_over_rows(values))
+
+
+def _refuse_features_without_gradient(features: list[int], without: tuple[int, ...]) -> None:
+    if stuck := sorted({*features} & {*without}):
+        raise ValueError(
+            f"Feature {stuck[0]} reaches the output only through an embedding, a comparison or "
+            "another step, so a penalty on its partials cannot act. Use MonotoneConstraint, "
+            "which compares pairs of points there."
+        )
 
 
 @dataclass(frozen=True)

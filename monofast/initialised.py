@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monofast import sharded
+from monofast.distributed import fsdp
 
 _MARK = "_is_hf_initialized"
 
@@ -77,7 +77,7 @@ def _is_unwritten(tensor: Tensor) -> bool:
 
 
 def _write(tensor: Any, value: Tensor) -> None:
-    if sharded.is_shard(tensor):
+    if fsdp.is_shard(tensor):
         from torch.distributed.tensor import distribute_tensor  # not every build has it
 
         value = distribute_tensor(value.to(tensor.dtype), tensor.device_mesh, tensor.placements)

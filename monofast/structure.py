@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as module_globals
 
-from monofast import sharded
+from monofast.distributed import ddp, fsdp
 from monofast.ops.chain import Chain, check_floating
 
 CONTAINERS: set[type] = {nn.Sequential}
@@ -19,8 +19,11 @@ _FORWARDS = {
     kind: kind.forward
     for kind in (nn.Sequential, nn.Linear, nn.ReLU, nn.LeakyReLU, nn.Identity, nn.Dropout)
 }
-_MODELESS = {nn.Linear, nn.Identity, nn.Dropout, nn.LayerNorm, nn.RMSNorm} | {
-    getattr(nn, name) for name in {*nn.modules.activation.__all__} - {"MultiheadAttention", "RReLU"}
+# Layers that are continuous, treat each row alone, and act the same in training and in eval mode.
+_ROW_WISE = {
+    *(nn.Linear, nn.Identity, nn.ReLU, nn.LeakyReLU, nn.ReLU6, nn.ELU, nn.CELU, nn.SELU, nn.GELU),
+    *(nn.SiLU, nn.Mish, nn.Sigmoid, nn.LogSigmoid, nn.Tanh, nn.Softplus, nn.Softsign),
+    *(nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.Softshrink, nn.Tanhshrink),
 }
 _LINEAR, _RELU = nn.Linear, nn.ReLU
 _WIDEST_IDENTITY = 256  # its cost is the square of its width
@@ -81,9 +84,10 @@ def alteration(module: nn.Module) -> str | None:
 
 
 def has_global_hooks() -> bool:
+    pre_hooks = module_globals._global_forward_pre_hooks
     return bool(
         module_globals._global_forward_hooks
-        or module_globals._global_forward_pre_hooks
+        or (pre_hooks and any(hook is not ddp.note_wrapper for hook in pre_hooks.values()))
         or module_globals._global_backward_hooks
         or module_globals._global_backward_pre_hooks
     )
@@ -100,17 +104,25 @@ def leaves(container: nn.Module) -> list[Any]:
     return found
 
 
-def modeless_layers(model: Any) -> list[Any] | None:
-    """The deployed layers of a `Sequential` that can be probed with no change to its mode."""
+def row_wise_layers(model: Any) -> list[Any] | None:
+    """The deployed layers of a `Sequential` that needs no inspection and no change of mode."""
     if type(model) is not nn.Sequential or alteration(model) is not None or has_global_hooks():
         return None
     layers = []
     for layer in leaves(model):
-        if type(layer) not in _MODELESS or alteration(layer) is not None:
+        kind = type(layer)
+        known = kind in _ROW_WISE or kind is nn.Dropout or _acts_on_last_axis(layer)
+        if not known or alteration(layer) is not None:
             return None
-        if type(layer) is not nn.Dropout:
+        if kind is not nn.Dropout:
             layers.append(layer)
-    return layers
+    return None if fsdp.is_sharded(model) else layers
+
+
+def _acts_on_last_axis(layer: Any) -> bool:
+    if type(layer) in (nn.LayerNorm, nn.RMSNorm):
+        return len(layer.normalized_shape) == 1
+    return type(layer) in (nn.Softmax, nn.LogSoftmax, nn.GLU) and layer.dim == -1
 
 
 def unwrap(model: Any) -> Any:
@@ -141,7 +153,7 @@ def read_mlp(model: Any, gather: bool = True) -> Chain | str:
     opened = type(model) in CONTAINERS and alteration(model) is None
     parameters, slopes, layer, problem = read_run(iter(leaves(model) if opened else [model]), True)
     if problem:
-        if sharded.is_sharded(model):
+        if fsdp.is_sharded(model):
             return _read_sharded(model, gather)
         return f"{type(layer).__name__} {problem}"
     if not parameters:
@@ -170,10 +182,10 @@ def read_mlp(model: Any, gather: bool = True) -> Chain | str:
 
 @torch.compiler.disable
 def _read_sharded(model: nn.Module, gather: bool) -> Chain | str:
-    with sharded.Whole(model, gather=False).in_place():
+    with fsdp.Unsharded(model, gather=False).in_place():
         chain = read_mlp(model)
     if gather and not isinstance(chain, str):
-        with sharded.Whole(model).in_place():
+        with fsdp.Unsharded(model).in_place():
             chain = read_mlp(model)
     return chain if isinstance(chain, str) else GatheredChain(*chain)
 

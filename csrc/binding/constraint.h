@@ -34,10 +34,11 @@ inline DrawProbes read_draw(Call& call, py::handle x, py::handle box, py::handle
 inline void draw_probes(const Launch& launch, py::handle x, py::handle box, py::handle pinned,
                         py::handle counter, py::handle features, py::handle columns,
                         py::handle signs, const std::vector<int>& sources, int n_probes,
-                        py::handle probes, py::handle extent, py::handle gain) {
+                        bool allow_missing, py::handle probes, py::handle extent, py::handle gain) {
   Call call(launch, x);
   DrawProbes job =
       read_draw(call, x, box, pinned, counter, features, columns, signs, sources, n_probes);
+  job.allow_missing = allow_missing;
   const DType real = real_dtype(job.dtype);
   const int64_t inputs = job.inputs;
   job.probes = call.array(probes, "probes", job.dtype, inputs * job.n_sources * n_probes);
@@ -58,25 +59,34 @@ inline LedgerLayout read_layout(py::handle mu, py::handle scale, py::handle rang
           small_size(numel_of(range) / 2, "box")};
 }
 
-inline void lagrangian_term(const Launch& launch, py::handle hinge, py::handle mu, py::handle t,
-                            double alpha, py::handle term) {
-  Call call(launch, hinge);
+// Reads all but what belongs to one pass.
+inline LagrangianTerm read_term(Call& call, py::handle mu, py::handle first_mu, py::handle t,
+                                double alpha, py::handle term) {
   LagrangianTerm job{real_dtype_of(mu, "mu"), small_size(numel_of(mu), "mu")};
-  job.hinge = call.input(hinge, "hinge", job.real, job.cells);
   job.mu = call.input(mu, "mu", job.real, job.cells);
+  job.first_mu = call.input(first_mu, "first_mu", job.real, job.cells);
   job.t = call.input(t, "t", job.real, job.cells);
   job.alpha = alpha;
   job.term = call.array(term, "term", job.real, 1);
+  return job;
+}
+
+inline void lagrangian_term(const Launch& launch, py::handle hinge, py::handle rates, py::handle mu,
+                            py::handle first_mu, py::handle t, double alpha, py::handle weights,
+                            py::handle term) {
+  Call call(launch, hinge);
+  LagrangianTerm job = read_term(call, mu, first_mu, t, alpha, term);
+  job.hinge = call.input(hinge, "hinge", job.real, job.cells);
+  job.active = call.input(rates, "rates", job.real, 2 * job.cells);
+  job.weights = call.array(weights, "weights", job.real, job.cells);
   call.run(job);
 }
 
 // Reads all but what the forward pass made.
 inline RecordPass read_record(Call& call, const LedgerLayout& at, DType real, py::handle upstream,
-                              py::handle mu, py::handle scale, double box_decay,
-                              py::handle ledger) {
+                              py::handle scale, double box_decay, py::handle ledger) {
   RecordPass job{real, at};
   job.upstream = call.input(upstream, "upstream", real, 1);
-  job.mu = call.input(mu, "mu", real, at.cells);
   job.scale = call.input(scale, "scale", real, 2 * at.outputs);
   job.box_decay = box_decay;
   job.ledger = call.array(ledger, "ledger", real, at.size());
@@ -84,15 +94,16 @@ inline RecordPass read_record(Call& call, const LedgerLayout& at, DType real, py
 }
 
 inline void record_pass(const Launch& launch, py::handle upstream, py::handle hinge,
-                        py::handle rates, py::handle y, py::handle extent, py::handle mu,
+                        py::handle rates, py::handle y, py::handle extent, py::handle weights,
                         py::handle scale, double box_decay, py::handle ledger,
                         py::handle grad_hinge) {
   Call call(launch, upstream);
-  const LedgerLayout at = read_layout(mu, scale, extent);
+  const LedgerLayout at = read_layout(weights, scale, extent);
   RecordPass job =
-      read_record(call, at, real_dtype_of(mu, "mu"), upstream, mu, scale, box_decay, ledger);
+      read_record(call, at, real_dtype_of(weights, "weights"), upstream, scale, box_decay, ledger);
   const int64_t rows = shape_of<2>(y, "y")[0];
-  job.rows = rows / shape_of<2>(mu, "mu")[0];
+  job.rows = rows / shape_of<2>(weights, "weights")[0];
+  job.weights = call.input(weights, "weights", job.real, at.cells);
   job.hinge = call.input(hinge, "hinge", job.real, at.cells);
   job.rates = call.input(rates, "rates", job.real, 2 * at.cells);
   job.y = call.input(y, "y", job.real, rows * at.outputs);
@@ -102,9 +113,10 @@ inline void record_pass(const Launch& launch, py::handle upstream, py::handle hi
 }
 
 inline void dual_step(const Launch& launch, py::handle ledger, py::handle mu, py::handle t,
-                      py::handle scale, py::handle box, py::handle counter, py::handle outputs,
-                      py::handle pinned, py::handle free, py::handle found_inf, double alpha,
-                      double dual_lr, double t_given, double t_lr) {
+                      py::handle first_mu, py::handle violation_rate, py::handle scale,
+                      py::handle box, py::handle counter, py::handle outputs, py::handle pinned,
+                      py::handle free, py::handle found_inf, double alpha, double dual_lr,
+                      double t_given, double t_lr) {
   Call call(launch, ledger);
   DualStep job{real_dtype_of(mu, "mu"), read_layout(mu, scale, box)};
   const LedgerLayout& at = job.layout;
@@ -116,6 +128,8 @@ inline void dual_step(const Launch& launch, py::handle ledger, py::handle mu, py
   job.alpha = alpha, job.dual_lr = dual_lr, job.t_given = t_given, job.t_lr = t_lr;
   job.mu = call.optional_output(mu, "mu", job.real, at.cells);
   job.t = call.optional_output(t, "t", job.real, at.cells);
+  job.first_mu = call.optional_output(first_mu, "first_mu", job.real, at.cells);
+  job.violation_rate = call.optional_output(violation_rate, "violation_rate", job.real, at.cells);
   job.scale = call.array(scale, "scale", job.real, 2 * at.outputs);
   job.box = call.array(box, "box", job.real, 2 * at.inputs);
   job.counter = call.array<int64_t>(counter, "counter", DType::kInt64, 2);

@@ -10,15 +10,15 @@ namespace monofast::binding {
 
 // The tensors and settings of a constraint, in the order of `Term` in monofast/ops/term.py.
 struct TermArguments {
-  py::handle mu, t, box, pinned, scale, counter, ledger, features, slots, columns, signs;
+  py::handle mu, first_mu, t, box, pinned, scale, counter, ledger, features, slots, columns, signs;
   std::vector<int> sources;
   int n_probes;
   double alpha;
 
   explicit TermArguments(const py::tuple& term) {
     size_t i = 0;
-    for (py::handle* tensor :
-         {&mu, &t, &box, &pinned, &scale, &counter, &ledger, &features, &slots, &columns, &signs}) {
+    for (py::handle* tensor : {&mu, &first_mu, &t, &box, &pinned, &scale, &counter, &ledger,
+                               &features, &slots, &columns, &signs}) {
       *tensor = term[i++];
     }
     sources = term[i++].cast<std::vector<int>>();
@@ -30,7 +30,7 @@ struct TermArguments {
 // The hinge on the probes, and where its arrays lie in the tape.
 struct TermTape {
   HingeForward hinge;
-  void *probes, *extent, *gain, *grad_hinge;
+  void *probes, *extent, *gain, *weights, *grad_hinge;
   int cells;
 
   TermTape(Call& call, Network network, const TermArguments& term) {
@@ -62,6 +62,7 @@ struct TermTape {
     hinge.y = next(rows * network.outputs(), real());
     hinge.hinge = next(cells, real());
     hinge.rates = next(2 * cells, real());
+    weights = next(cells, real());
     grad_hinge = next(cells, real());
     extent = next(2 * int64_t{network.inputs()}, real());
     return size;
@@ -86,10 +87,10 @@ inline py::object term_forward(const Launch& launch, Items parameters, Items slo
   const py::object tape = term.pinned.attr("new_empty")(at.place(nullptr));
   at.read(call, tape);
   draw.probes = at.probes, draw.extent = at.extent, draw.gain = at.gain;
-  call.run(draw, at.hinge,
-           LagrangianTerm{at.real(), at.cells, at.hinge.hinge,
-                          call.input(term.mu, "mu", at.real(), at.cells), at.hinge.t, term.alpha,
-                          call.array(value, "value", at.real(), 1)});
+  LagrangianTerm sum = read_term(call, term.mu, term.first_mu, term.t, term.alpha, value);
+  require(sum.real == at.real(), "mu", "has the wrong dtype");
+  sum.hinge = at.hinge.hinge, sum.active = at.hinge.rates, sum.weights = at.weights;
+  call.run(draw, at.hinge, sum);
   return tape;
 }
 
@@ -102,10 +103,10 @@ inline void term_backward(const Launch& launch, Items parameters, Items slopes, 
   at.read(call, tape);
   const Network& network = at.hinge.jacobian.network;
   RecordPass record = read_record(call, {at.cells, network.outputs(), network.inputs()}, at.real(),
-                                  upstream, term.mu, term.scale, box_decay, term.ledger);
+                                  upstream, term.scale, box_decay, term.ledger);
   record.rows = term.n_probes;
   record.hinge = at.hinge.hinge, record.rates = at.hinge.rates, record.y = at.hinge.y;
-  record.extent = at.extent, record.grad_hinge = at.grad_hinge;
+  record.weights = at.weights, record.extent = at.extent, record.grad_hinge = at.grad_hinge;
   call.run(record,
            HingeBackward{std::move(at.hinge.jacobian), at.hinge.constraints, at.grad_hinge});
 }

@@ -40,13 +40,14 @@ bool measure_batch(const DrawProbes& job, Arena& arena) {
     const auto rows = Wide<T>::read(Array::of(job.x, job.dtype, count, inputs, first), tile, true);
     for_runs(0, inputs, kLanes<T>, [&](int col, int cols) {
       const T* values = rows.at(0, col);
-      Vec<T> low = first ? load(extent.at(0, col)) : load_first(values, cols);
-      Vec<T> high = first ? load(extent.at(1, col)) : low;
+      Vec<T> low = first ? load(extent.at(0, col)) : Vec<T>{} + T(INFINITY);
+      Vec<T> high = first ? load(extent.at(1, col)) : -low;
       for (int r = 0; r < count; ++r, values += rows.row_stride) {
         const Vec<T> value = cols == kLanes<T> ? load(values) : load_first(values, cols);
-        low = value < low ? value : low;
-        high = value > high ? value : high;
-        bad |= (Flags<T>)(value - value);
+        const Vec<T> zero = value - value, finite = value + zero;  // NaN in place of an infinity
+        low = finite < low ? finite : low;
+        high = finite > high ? finite : high;
+        bad |= (Flags<T>)zero;
       }
       store(extent.at(0, col), low);
       store(extent.at(1, col), high);

@@ -38,8 +38,11 @@ MONOFAST_DEVICE bool measure_columns(const Measure& measure, int first_column, i
 #pragma unroll 4
   for (int64_t row = i < depth * width ? start + i / width : end; row < end; row += depth) {
     const T value = read_element<T>(job.x, job.dtype, row * job.inputs + column);
-    widen(value, value);
-    finite &= value * 0 == 0;
+    if (value * 0 == 0) {
+      widen(value, value);
+    } else {
+      finite = false;
+    }
   }
 
   T *lows = reinterpret_cast<T*>(ptx::shared_memory()), *highs = lows + kMeasureThreads;
@@ -66,7 +69,8 @@ __global__ void __launch_bounds__(kMeasureThreads, 1)
   }
   finite = block_sum<T>(!finite, reinterpret_cast<T*>(ptx::shared_memory())) == 0;
   if (gridDim.x > 1) {
-    if (!finite && thread_index() == 0) extent[0] = NAN;  // for the second launch to find
+    // The second launch finds this NaN, and marks the gains.
+    if (!finite && !job.allow_missing && thread_index() == 0) extent[0] = NAN;
     return;
   }
   for (int c = thread_index(); c < job.count; c += kMeasureThreads) write_gain<T>(job, c, finite);

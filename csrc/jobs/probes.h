@@ -31,11 +31,12 @@ struct DrawProbes {
 
   int n_sources;
   Source sources[3];
-  int n_probes;  // per source; 0 asks for `extent` and `gain` only
+  int n_probes;        // per source; 0 asks for `extent` and `gain` only
+  bool allow_missing;  // the model may handle values that are not finite
 
   void* probes;  // [n_sources, n_probes, inputs]
-  void* extent;  // real [2, inputs]: the batch's own low and high
-  void* gain;    // real [count]: sign times box width; NaN if the batch is not all finite
+  void* extent;  // real [2, inputs]: the low and the high of the batch's finite values
+  void* gain;    // real [count]: sign times box width; NaN if the batch has a value not allowed
 };
 
 MONOFAST_HOST_DEVICE inline uint32_t mix(uint32_t bits) {  // the finaliser of MurmurHash3
@@ -84,7 +85,7 @@ struct Probe {
   MONOFAST_HOST_DEVICE T uniform(int col, T low, T high) const {
     const T fraction = static_cast<int32_t>(random_bits(key, col + 1) >> 8) * T(0x1p-24);
     const T value = low + fraction * (high - low);
-    return value < high ? value : high;
+    return value > high ? high : value;  // NaN, so missing, in a column that has no range yet
   }
 };
 
@@ -97,8 +98,9 @@ struct Range {
     const T *box = static_cast<const T*>(job.box), *extent = static_cast<const T*>(job.extent);
     low = box[col], high = box[job.inputs + col];
     if (job.pinned[col]) return;
-    low = extent[col] < low ? extent[col] : low;
-    high = extent[job.inputs + col] > high ? extent[job.inputs + col] : high;
+    // In this order, an end that weight averaging has turned into NaN counts as empty.
+    low = low < extent[col] ? low : extent[col];
+    high = high > extent[job.inputs + col] ? high : extent[job.inputs + col];
   }
 };
 
@@ -114,7 +116,7 @@ MONOFAST_HOST_DEVICE void write_gain(const DrawProbes& job, int c, bool finite_b
     width = range.high > range.low ? range.high - range.low : T(1);
   }
   static_cast<T*>(job.gain)[c] =
-      finite_batch ? static_cast<const T*>(job.signs)[c] * width : T(NAN);
+      finite_batch || job.allow_missing ? static_cast<const T*>(job.signs)[c] * width : T(NAN);
 }
 
 }  // namespace monofast

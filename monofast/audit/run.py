@@ -13,7 +13,7 @@ from monofast.audit.response import Response, float64_response, response_of
 from monofast.audit.rows import Box, Rows, read_box
 from monofast.audit.search import Pairs, Search
 from monofast.bounds import Bounds
-from monofast.deployed import as_deployed
+from monofast.fallback.eval_mode import eval_mode
 from monofast.spec import Constraint, Monotone, parse_monotone
 
 PILOT_POINTS = 512
@@ -63,7 +63,7 @@ def audit(
     box = read_box(rows, bounds, batch_size)
     generator = torch.Generator().manual_seed(seed)
 
-    with torch.no_grad(), as_deployed(model):
+    with torch.no_grad(), eval_mode(model):
         trial = rows.sample(min(batch_size, 7), generator)
         native = response_of(model, rows, trial, batch_size)
         constraints = parse_monotone(monotone, rows.features, native(trial).shape[1], rows.names)

@@ -20,6 +20,7 @@ def draw_probes(
     signs: Tensor,
     sources: Sequence[int],
     n_probes: int,
+    allow_missing: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The probes of each source in turn, the batch's extent, and each constraint's gain."""
     results = (
@@ -38,6 +39,7 @@ def draw_probes(
         signs,
         sources,
         n_probes,
+        allow_missing,
         *results,
         writes=results,
     )
@@ -45,10 +47,14 @@ def draw_probes(
 
 
 @backend.registered()
-def lagrangian_term(hinge: Tensor, mu: Tensor, t: Tensor, alpha: float) -> Tensor:
-    term = mu.new_empty(())
-    backend.launch_anywhere("lagrangian_term", hinge, mu, t, alpha, term, writes=(term,))
-    return term
+def lagrangian_term(
+    hinge: Tensor, rates: Tensor, mu: Tensor, first_mu: Tensor, t: Tensor, alpha: float
+) -> tuple[Tensor, Tensor]:
+    """The weight of each hinge, which is `mu` unless the default rule limits it, and the term."""
+    results = mu.new_empty(mu.shape), mu.new_empty(())
+    arguments = (hinge, rates, mu, first_mu, t, alpha)
+    backend.launch_anywhere("lagrangian_term", *arguments, *results, writes=results)
+    return results
 
 
 @backend.registered("ledger")
@@ -58,13 +64,13 @@ def record_pass(
     rates: Tensor,
     y: Tensor,
     extent: Tensor,
-    mu: Tensor,
+    weights: Tensor,
     scale: Tensor,
     box_decay: float,
     ledger: Tensor,
 ) -> Tensor:
     """Adds a backward pass to the ledger, and returns the gradient of the hinge."""
-    grad = mu.new_empty(mu.shape)
+    grad = torch.empty_like(weights)
     backend.launch_anywhere(
         "record_pass",
         upstream,
@@ -72,7 +78,7 @@ def record_pass(
         rates,
         y,
         extent,
-        mu,
+        weights,
         scale,
         box_decay,
         ledger,
@@ -96,18 +102,21 @@ class Lagrangian(backend.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, hinge: Tensor, t: Tensor, alpha: float, record: tuple[Any, ...]
-    ) -> Tensor:
-        """`record` holds the arguments of `record_pass` from `rates` on."""
-        ctx.record = record
-        ctx.save_for_backward(hinge)
-        return lagrangian_term(hinge, record[3], t, alpha)
+    def forward(ctx: Any, hinge: Tensor, term: Any, details: tuple[Any, ...]) -> Tensor:
+        """`term` is a `Term`; `details` are the pass's rates, output, extent and box decay."""
+        ctx.term, ctx.details = term, details
+        weights, value = lagrangian_term(
+            hinge, details[0], term.mu, term.first_mu, term.t, term.alpha
+        )
+        ctx.save_for_backward(hinge, weights)
+        return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hinge,) = ctx.saved_tensors
-        grad = record_pass(upstream, hinge, *ctx.record)
+        hinge, weights = ctx.saved_tensors
+        rates, y, extent, box_decay = ctx.details
+        scale, ledger = ctx.term.scale, ctx.term.ledger
+        grad = record_pass(upstream, hinge, rates, y, extent, weights, scale, box_decay, ledger)
         if backend.backward_needs_reference(upstream):
-            grad = upstream * ctx.record[3]
-        return grad, None, None, None
+            grad = upstream * weights
+        return grad, None, None

@@ -18,6 +18,7 @@ class Term(NamedTuple):
     """A constraint's state and settings; csrc/binding/term.h reads all but the last in order."""
 
     mu: Tensor
+    first_mu: Tensor
     t: Tensor
     box: Tensor
     pinned: Tensor
@@ -38,16 +39,19 @@ Hinges = Callable[[Tensor, Tensor], Sequence[Tensor]]
 """From the probes and the gains to the mean hinges, the rates and the model's output."""
 
 
-def staged_term(
-    term: Term, evaluate: Hinges, x: Tensor, probes: Tensor | None, box_decay: float
-) -> Tensor:
-    """The term of any model on the rows `x`, with `probes` in place of the drawn ones."""
+def refuse_transforms() -> None:
     if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
         raise RuntimeError(
             "a MonotoneConstraint records its backward passes, which torch.func and torch.jit "
             "cannot carry; monotone_hinge has no state, and works under torch.func"
         )
-    drawn, extent, gain = draw_probes(
+
+
+def draw(
+    term: Term, x: Tensor, n_probes: int, allow_missing: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`draw_probes` around the rows `x`."""
+    return draw_probes(
         x,
         term.box,
         term.pinned,
@@ -56,11 +60,42 @@ def staged_term(
         term.columns,
         term.signs,
         term.sources,
-        term.n_probes if probes is None else 0,
+        n_probes,
+        allow_missing,
     )
-    hinge, rates, y = evaluate(drawn if probes is None else probes, gain)
-    record = (rates, y, extent, term.mu, term.scale, box_decay, term.ledger)
-    return Lagrangian.call(hinge, term.t, term.alpha, record)
+
+
+def read_probes(probes: Tensor, term: Term, x: Tensor, step_shape: tuple[int, ...] = ()) -> Tensor:
+    """The user's `probes`, source after source, in the dtype of the rows `x`."""
+    sources, point = len(term.sources), (*step_shape, x.shape[1])
+    if probes.ndim == len(point) + 1:
+        probes = probes.expand(sources, *probes.shape)
+    if (*probes.shape[:1], *probes.shape[2:]) != (sources, *point):
+        sizes = ", ".join(map(str, point))
+        raise ValueError(
+            f"probes must be [points, {sizes}] or [{sources}, points, {sizes}], "
+            f"got {[*probes.shape]}"
+        )
+    if probes.device != x.device:
+        raise ValueError(f"x is on device {x.device}, but probes is on {probes.device}")
+    return probes.detach().flatten(0, 1).to(x.dtype).contiguous()
+
+
+def finish_term(
+    term: Term, hinge: Tensor, rates: Tensor, y: Tensor, extent: Tensor, box_decay: float
+) -> Tensor:
+    """The term for these mean hinges. Its backward pass records the other arguments."""
+    return Lagrangian.call(hinge, term, (rates, y, extent, box_decay))
+
+
+def staged_term(
+    term: Term, evaluate: Hinges, x: Tensor, probes: Tensor | None, box_decay: float
+) -> Tensor:
+    """The term of a row-wise model on the rows `x`, with `probes` in place of the drawn ones."""
+    refuse_transforms()
+    drawn, extent, gain = draw(term, x, term.n_probes if probes is None else 0)
+    hinge, rates, y = evaluate(drawn if probes is None else read_probes(probes, term, x), gain)
+    return finish_term(term, hinge, rates, y, extent, box_decay)
 
 
 def chain_term(

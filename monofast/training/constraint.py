@@ -8,16 +8,23 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from monofast import general, sharded
 from monofast.bounds import Bounds, read_bounds
-from monofast.general import Model
+from monofast.distributed import ddp, fsdp
+from monofast.fallback import traits
+from monofast.fallback.hinges import check_outputs
+from monofast.fallback.partials import jacobian
+from monofast.fallback.scope import check_placement
+from monofast.fallback.sweeps import Model, Wanted
+from monofast.fallback.term import fallback_term
 from monofast.ops import backend, reference
-from monofast.ops.chain import Chain, as_rows, check_floating
+from monofast.ops.chain import Chain, check_floating
 from monofast.ops.engine import real_dtype
-from monofast.ops.term import Term, chain_term, staged_term
+from monofast.ops.term import Term, chain_term
 from monofast.spec import Monotone, constrained_outputs, parse_monotone, read_feature_names
-from monofast.structure import read_mlp
-from monofast.training import settings
+from monofast.structure import read_mlp, unwrap
+from monofast.training import compiled, settings
+from monofast.training.loss_scale import gradient_size
+from monofast.training.replacement import follow_replacements
 from monofast.training.state import ConstraintState
 
 if TYPE_CHECKING:
@@ -26,17 +33,22 @@ if TYPE_CHECKING:
 _FIRST_T = 1e-4  # a learned t until the first step has measured the output's spread
 _EMBEDDING_DECAY = 0.01
 _MOST_UNSTEPPED = 256  # backward passes before the first step; more is hardly an accumulation
+# The first step that counts sets mu from the gradient. Overflows may void several before it, and
+# the host does not ask the device whether they did.
+_MEASURED_STEPS = 32
 
 
 class MonotoneConstraint(ConstraintState):
     """The Lagrangian term `Σ mu·(mean[t − slope]₊ − alpha·t)`, to be added to the loss.
 
-    A slope is a signed partial times the width of the box in that feature. Where the bracket is not
-    positive, at most `alpha` of the probe points have a slope that is not positive. Calling the
-    constraint changes nothing; its backward pass records what `PrimalDual.step` then commits.
+    A slope is a signed partial times the width of the box in that feature. A probe point
+    violates if its slope is negative, and `mu` and `t` grow until well under `alpha` of the points
+    do. Calling the constraint changes nothing; its backward pass records what `PrimalDual.step`
+    then commits.
 
     Args:
-        model: Any module, or a callable that treats each row alone. It is not a submodule.
+        model: Any module, or a deterministic callable that treats each sample alone.
+            It is not a submodule.
         monotone: A sign per feature, a dict from feature to sign, or `[outputs, features]` signs.
         alpha: The bound on the share of violating points, per constraint and source.
         bounds: The box, as `(low, high)` or a dict from feature to `(low, high)`. Any other column
@@ -59,11 +71,15 @@ class MonotoneConstraint(ConstraintState):
     Attributes:
         mu: The multipliers, `[sources, constraints]`.
         t: The margins, `[sources, constraints]`.
+        violation_rate: The share of probes that violated over about the last ten steps,
+            `[sources, constraints]`.
         box: The low and the high end of each column, `[2, features]`.
     """
 
     model: Model
+    model_was_replaced = False  # its parent holds another module in its place now
     _awaits_first_step = True
+    _steps_to_measure = _MEASURED_STEPS
 
     def __init__(
         self,
@@ -112,12 +128,21 @@ class MonotoneConstraint(ConstraintState):
         self._dual_lr = settings.positive_or_zero(dual_lr, "dual_lr")
         self._t_lr = settings.positive_or_zero(t_lr, "t_lr")
         self.process_group = settings.process_group(process_group)
+        self._register()
+
+    def _register(self) -> None:
+        """Enters this constraint, new or copied, in the tables that are kept per process."""
+        self._key = compiled.register(self)
+        follow_replacements(self)
+        traits.forget(unwrap(self.model))
+        if self.process_group is None:
+            ddp.OLDER_WRAPPERS.watch()
 
     def forward(self, x: Tensor, probes: Tensor | None = None) -> Tensor:
         """The term for the batch `x`, which is detached.
 
         `probes` replaces the drawn points: `[points, features]` for every source alike, or
-        `[sources, points, features]`.
+        `[sources, points, features]`. For a model of series, each point is a whole series.
         """
         if not is_compiling() and self._awaits_first_step:
             self._warn_if_never_stepped()
@@ -125,30 +150,31 @@ class MonotoneConstraint(ConstraintState):
         widths: tuple[int, ...]
         if isinstance(chain, str):
             check_floating(x, "x")
-            x, widths = as_rows(x), (x.shape[-1], self.out_features)
+            widths = (x.shape[-1], self.out_features)
         else:
             x, widths = chain.penalty_rows(x)
         if widths[0] != self.in_features:
             raise ValueError(f"x has {widths[0]} features, but in_features is {self.in_features}")
-        self._check_outputs(widths[-1])
+        check_outputs(widths[-1], self.out_features)
         box_decay = self.box_decay
         if box_decay is None:
             box_decay = _EMBEDDING_DECAY if x.requires_grad else 0.0
         if x.requires_grad:
             x = x.detach()
         if probes is not None:
-            probes = self._read_probes(probes, x)
+            check_floating(probes, "probes")
         if (x.device, real_dtype(x.dtype)) != self._placement:
             self._follow(x)
             if x.is_meta:
                 return self._nothing(chain, x)
-        if not self.constraints or x.numel() == 0 or (probes is not None and len(probes) == 0):
+        if not self.constraints or x.numel() == 0 or (probes is not None and probes.numel() == 0):
             return self._nothing(chain, x)
 
         state: dict[str, Any] = self._buffers
         table = self._table
         term = Term(
             state["mu"],
+            state["first_mu"],
             state["t"],
             state["box"],
             state["pinned"],
@@ -165,8 +191,19 @@ class MonotoneConstraint(ConstraintState):
             table,
         )
         if isinstance(chain, str):
-            return staged_term(term, self._general_hinges, x, probes, box_decay)
-        return chain_term(term, chain, widths, x, probes, box_decay)
+            value = fallback_term(
+                unwrap(self.model),
+                term,
+                self.constraints,
+                Wanted(table.features, self._swept),
+                x,
+                probes,
+                box_decay,
+                lambda batch: compiled.traced_traits(self._key, batch),
+            )
+        else:
+            value = chain_term(term, chain, widths, x, probes, box_decay)
+        return value if self.process_group is False else ddp.averaged(self.model, value)
 
     def _warn_if_never_stepped(self) -> None:
         if self.ledger.passes() >= _MOST_UNSTEPPED:
@@ -178,55 +215,65 @@ class MonotoneConstraint(ConstraintState):
                 stacklevel=5,  # past nn.Module's call
             )
 
-    def _general_hinges(self, probes: Tensor, gain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        partials, y = general.jacobian(self.model, probes, self._table.features, self._swept)
-        self._check_outputs(y.shape[1])
-        return *reference.hinge(partials, self._table, gain, self.t), y.to(gain.dtype)
-
-    def _check_outputs(self, outputs: int) -> None:
-        if outputs != self.out_features:
-            raise ValueError(
-                f"the model has {outputs} outputs, but out_features is {self.out_features}"
-            )
-
-    def _read_probes(self, probes: Tensor, x: Tensor) -> Tensor:
-        check_floating(probes, "probes")
-        sources = len(self._sources)
-        if probes.ndim == 2:
-            probes = probes.expand(sources, -1, -1)
-        if probes.ndim != 3 or probes.shape[::2] != (sources, self.in_features):
-            raise ValueError(
-                f"probes must be [points, {self.in_features}] or [{sources}, points, "
-                f"{self.in_features}], got {[*probes.shape]}"
-            )
-        if probes.device != x.device:
-            raise ValueError(f"x is on device {x.device}, but probes is on {probes.device}")
-        return probes.detach().flatten(0, 1).to(x.dtype)
-
     def _nothing(self, chain: Chain | str, x: Tensor) -> Tensor:
-        """A zero whose backward pass meets the other ranks' in each of their collectives."""
+        """A zero loss. On an empty batch it still makes this rank join the gradient reduction."""
         self.ledger.excused = True
         trained: Sequence[Tensor | None] = ()
         if not isinstance(chain, str):
             trained = chain.parameters
-        elif self.constraints and sharded.is_sharded(self.model):
-            trained = general.jacobian(self.model, x[:0], self._table.features, self._swept)[:1]
-        elif isinstance(self.model, nn.Module):
-            trained = [p.flatten() for p in self.model.parameters() if not sharded.is_shard(p)]
-        return reference.zero_of([x, *trained]).to(self.mu.dtype)
+        elif self.constraints and fsdp.is_sharded(self.model):
+            wanted = Wanted(self._table.features, self._swept)
+            trained = [jacobian(self.model, x[:0], wanted).partials]
+        elif self.constraints and (x.is_meta or fsdp.in_process_group()):
+            model = self.model
+            trained = (
+                [p.flatten() for p in model.parameters()] if isinstance(model, nn.Module) else ()
+            )
+        # Otherwise no parameter gets a gradient: a zero would start weight decay on an unused one.
+        if not trained and not is_compiling():
+            x = x.detach().requires_grad_()
+        return ddp.averaged(self.model, reference.zero_of([x, *trained]).to(self.mu.dtype))
 
     def step(self, found_inf: Tensor | None = None) -> bool:
         """Commits this rank's backward passes since the last step; says whether there were any."""
+        recorded = self.ledger.close()
+        self.measure_loss_scale([])
+        self.commit(found_inf)
+        return recorded or not self.constraints
+
+    def measure_loss_scale(self, param_groups: list[dict[str, Any]]) -> None:
+        """During the first steps, puts the size of the gradient in the closed ledger."""
+        if self._steps_to_measure and self.constraints and not self._dual_lr:
+            self._steps_to_measure -= 1
+            own = self.model.parameters() if isinstance(self.model, nn.Module) else ()
+            size = gradient_size(own, self.mu)
+            if size is None:
+                size = gradient_size((p for g in param_groups for p in g["params"]), self.mu)
+            if size is not None:
+                self.ledger.note_loss_scale(size)
+
+    def reset_parameters(self) -> None:
+        """Returns to the state before the first step, with the same bounds and seed."""
+        super().reset_parameters()
+        self._steps_to_measure = _MEASURED_STEPS
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        self._steps_to_measure = _MEASURED_STEPS
+
+    def commit(self, found_inf: Tensor | None) -> None:
+        """Takes the dual step on the closed ledger, and empties it."""
         if self._awaits_first_step:
             self._awaits_first_step = False
         ledger = self.ledger
-        recorded = ledger.close()
         if self.constraints:
             state: dict[str, Any] = self._buffers
             written = (
                 ledger.values,
                 state["mu"],
                 state["t"],
+                state["first_mu"],
+                state["violation_rate"],
                 state["output_scale"],
                 state["box"],
                 state["counter"],
@@ -247,12 +294,11 @@ class MonotoneConstraint(ConstraintState):
                 writes=written,
             )
         ledger.mark_empty()
-        return recorded or not self.constraints
 
     @torch.compiler.disable
     def _follow(self, x: Tensor) -> None:
         """Moves the state after the model, which may have been moved or cast since."""
-        general.check_placement(self.model, x)
+        check_placement(self.model, x)
         self._place(x.device, real_dtype(x.dtype))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -260,6 +306,11 @@ class MonotoneConstraint(ConstraintState):
         if self.process_group is not False:  # a group belongs to its process
             state["process_group"] = None
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._steps_to_measure = _MEASURED_STEPS
+        self._register()
 
     def extra_repr(self) -> str:
         sources = tuple(settings.SOURCES[code] for code in self._sources)

@@ -27,9 +27,11 @@ class Ledger:
         return self.values._version - self._empty_version
 
     def discard(self) -> None:
+        excused = self.excused  # Lightning clears gradients between the forward and backward pass
         if self.values._version != self._empty_version:
             self.values.copy_(self._empty)
         self.mark_empty()
+        self.excused = excused
 
     def set_aside(self) -> None:
         """Keeps the passes so far for the next step, but only if no others come before it."""
@@ -46,6 +48,10 @@ class Ledger:
             return self.excused
         self.values.copy_(self._aside)
         return True
+
+    def note_loss_scale(self, scale: Tensor) -> None:
+        """Adds the size of the task's gradient to a closed ledger, without counting as a pass."""
+        self.values.data[-1:].copy_(scale)
 
     def replace_by_total(self, ledgers: Tensor) -> None:
         """Takes the total of `[ranks, size]`. A NaN on any rank stays one."""

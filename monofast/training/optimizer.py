@@ -1,18 +1,23 @@
 """The optimizer wrapper that adds the steps of `t` and `mu`."""
 
+import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
+from torch.amp import GradScaler
 from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from monofast.sharded import in_process_group
+from monofast.distributed.fsdp import in_process_group
 from monofast.training.constraint import MonotoneConstraint
+from monofast.training.replacement import TrainingCheck
 from monofast.training.replicas import Replicas
+from monofast.training.state import upgraded
 
 # Distributed checkpoints drop unknown top-level keys, and keep what the first group holds.
 _STATE_KEY = "monofast_constraints"
@@ -33,15 +38,19 @@ class PrimalDual(Optimizer):
     The dual step uses the forward passes that have been backpropagated since the last step, so it
     costs no second pass; several are averaged with the weights that they had in the loss. Under DDP
     and FSDP2 so are the ranks', by one collective.
+
+    A hook registered here surrounds both steps, or sees the whole state dict. A hook registered on
+    the wrapped optimizer surrounds only that optimizer's part.
     """
 
     param_groups = _of_inner("param_groups")
     state = _of_inner("state")
     defaults = _of_inner("defaults")
     _replicas: Replicas | None = None  # found at the first step, when any wrapping has been done
+    _stepped_groups: tuple[Any, ...] = ()  # the parameter groups since the last dual step
 
     def __init__(self, optimizer: Optimizer, *constraints: MonotoneConstraint) -> None:
-        # Optimizer.__init__ is left out: the groups, state and hooks are the wrapped optimizer's.
+        # Optimizer.__init__ is left out: the groups and the state are the wrapped optimizer's.
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 f"optimizer must be a torch.optim.Optimizer, got {type(optimizer).__name__}"
@@ -55,8 +64,7 @@ class PrimalDual(Optimizer):
             raise ValueError("constraints lists the same constraint twice")
         if isinstance(optimizer, PrimalDual):
             raise TypeError("optimizer is a PrimalDual already; give all constraints to one")
-        self.optimizer = optimizer
-        self.constraints = constraints
+        self.__setstate__({"optimizer": optimizer, "constraints": constraints})
 
     def __getattr__(self, name: str) -> Any:
         if name == "optimizer" or name.startswith("__"):
@@ -67,19 +75,26 @@ class PrimalDual(Optimizer):
         return {"optimizer": self.optimizer, "constraints": self.constraints}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.optimizer: Optimizer = state["optimizer"]
+        self.constraints: tuple[MonotoneConstraint, ...] = state["constraints"]
+        self._training_check = TrainingCheck()
+        for event in ("step", "state_dict", "load_state_dict"):
+            for moment in ("pre", "post"):
+                setattr(self, f"_optimizer_{event}_{moment}_hooks", OrderedDict())
 
     def __repr__(self) -> str:
         return f"PrimalDual({', '.join(map(repr, (self.optimizer, *self.constraints)))})"
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` reads this, and if it is false skips a step by not calling `step`.
+        """If this is false, `GradScaler.step` skips a step by not calling `step`.
 
-        That is the only sign of a skipped step, whose passes must not count toward the next one.
+        Its question is the only sign that a step may be skipped, whose passes must then not count
+        toward the next one. Any other reader changes nothing. Answering True for every optimizer
+        would spare this, but Lightning then refuses to clip gradients.
         """
         supported = getattr(self.optimizer, "_step_supports_amp_scaling", False)
-        if not supported:
+        if not supported and isinstance(sys._getframe(1).f_locals.get("self"), GradScaler):
             self._set_ledgers_aside()
         return supported
 
@@ -87,78 +102,141 @@ class PrimalDual(Optimizer):
         for constraint in self.constraints:
             constraint.ledger.set_aside()
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        inner = self.optimizer
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the wrapped optimizer's step, with all the arguments, and then the dual step."""
+        args = (self, *args)  # as torch shows them to hooks
+        for pre_hook in self._optimizer_step_pre_hooks.values():
+            args, kwargs = pre_hook(self, args, kwargs) or (args, kwargs)
         scaling = {
             name: self.__dict__[name] for name in _SET_BY_GRAD_SCALER if name in self.__dict__
         }
+        loss = self._step_weights(args[1:], kwargs, scaling)
+        self._step_constraints(scaling.get("found_inf"))
+        for post_hook in self._optimizer_step_post_hooks.values():
+            post_hook(self, args, kwargs)
+        return loss
+
+    def _step_weights(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], scaling: dict[str, Any]
+    ) -> Any:
+        if args and callable(args[0]):
+            args = (self._last_counts(args[0]), *args[1:])
+        elif kwargs.get("closure") is not None:
+            kwargs = {**kwargs, "closure": self._last_counts(kwargs["closure"])}
+        inner = self.optimizer
         inner.__dict__.update(scaling)
         try:
-            loss = inner.step() if closure is None else inner.step(self._last_counts(closure))
+            return inner.step(*args, **kwargs)
         finally:
             for name in scaling:
                 del inner.__dict__[name]
-        self._step_constraints(scaling.get("found_inf"))
-        return loss
 
-    def _last_counts(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+    def _last_counts(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         """`closure`, of whose evaluations only the last one reaches the dual step."""
         evaluated = False
 
-        def evaluate() -> Any:
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
             nonlocal evaluated
             if evaluated:  # the first may complete a batch that was being accumulated
                 self._set_ledgers_aside()
             evaluated = True
-            return closure()
+            return closure(*args, **kwargs)
 
         return evaluate
 
     def _step_constraints(self, found_inf: Tensor | None) -> None:
         if is_compiling():  # as a decorator, this would slow the eager step
             return torch.compiler.disable(self._step_constraints)(found_inf)
+        groups = self.optimizer.param_groups
         used = True
+        for constraint in self.constraints:
+            used &= constraint.ledger.close() or not constraint.constraints
+        if not used and self._continues_step(groups):
+            self._stepped_groups += tuple(groups)
+            return
+        self._stepped_groups = tuple(groups)
+        for constraint in self.constraints:
+            constraint.measure_loss_scale(groups)
         if in_process_group():
-            for constraint in self.constraints:
-                used &= constraint.ledger.close() or not constraint.constraints
             if self._replicas is None or self._replicas.world is not dist.group.WORLD:
                 self._replicas = Replicas(self.optimizer, self.constraints)
             self._replicas.share(found_inf)
         for constraint in self.constraints:
-            used &= constraint.step(found_inf)
+            constraint.commit(found_inf)
+        self._training_check.after_step(groups, self.constraints)
         # Distributed checkpoints make a step at a rate of 0, only to create the optimizer's state.
-        if not used and any(group.get("lr", 1) != 0 for group in self.param_groups):
+        if not used and any(group.get("lr", 1) != 0 for group in groups):
             warnings.warn(
                 "PrimalDual.step found no backward pass through a constraint, so it was not "
                 "enforced. Add constraint(x) to the loss before calling backward().",
                 stacklevel=3,
             )
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    def _continues_step(self, groups: list[dict[str, Any]]) -> bool:
+        """Whether these are further groups of one step, as DeepSpeed's ZeRO takes them in turn."""
+        done = {id(p) for group in self._stepped_groups for p in group["params"]}
+        return bool(done) and not any(id(p) in done for group in groups for p in group["params"])
+
+    def zero_grad(self, set_to_none: bool = True, **kwargs: Any) -> None:
+        """Clears the gradients, and the constraints' record of the passes that made them."""
         inner = self.optimizer
-        if set_to_none and getattr(inner.zero_grad, "__func__", None) is Optimizer.zero_grad:
+        is_torchs = getattr(inner.zero_grad, "__func__", None) is Optimizer.zero_grad
+        if set_to_none and is_torchs and not kwargs:
             # The same, without the profiler range that costs as much as a small constraint.
             for group in inner.param_groups:
                 for parameter in group["params"]:
                     parameter.grad = None
         else:
-            inner.zero_grad(set_to_none)
+            inner.zero_grad(set_to_none, **kwargs)
         for constraint in self.constraints:
             constraint.ledger.discard()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The wrapped optimizer's state, with the constraints' in its first parameter group."""
-        state = self.optimizer.state_dict()
-        state["param_groups"][0][_STATE_KEY] = [dict(c.state_dict()) for c in self.constraints]
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        saved = [dict(constraint.state_dict()) for constraint in self.constraints]
+
+        def add_constraints(_: Optimizer, state: dict[str, Any]) -> None:
+            state["param_groups"][0][_STATE_KEY] = saved
+
+        # As a hook, since the wrapped optimizer's own hooks may give the state another form.
+        with self.optimizer.register_state_dict_post_hook(add_constraints, prepend=True):
+            state = self.optimizer.state_dict(*args, **kwargs)
+        if "param_groups" in state:  # an optimizer with a `state_dict` of its own runs no hooks
+            add_constraints(self, state)
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            state = post_hook(self, state) or state
         return state
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Loads everything, or raises and loads nothing."""
-        groups = [dict(group) for group in state_dict["param_groups"]]
-        saved = groups[0].pop(_STATE_KEY, [])
+        state_dict = state_dict.copy()
+        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = pre_hook(self, state_dict) or state_dict
+        saved: list[list[dict[str, Any]]] = []
+
+        def take_constraints(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+            if saved:
+                return state
+            groups = [dict(group) for group in state["param_groups"]]
+            saved.append(self._checked(groups[0].pop(_STATE_KEY, [])))
+            return {**state, "param_groups": groups}
+
+        if "param_groups" in state_dict:
+            state_dict = take_constraints(self, state_dict)
+        with self.optimizer.register_load_state_dict_pre_hook(take_constraints):
+            self.optimizer.load_state_dict(state_dict, *args, **kwargs)
+        for constraint, state in zip(self.constraints, saved[0], strict=True):
+            constraint.load_state_dict(state)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    def _checked(self, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Raises unless every constraint can load its part of `saved`."""
         if len(saved) != len(self.constraints):
             raise ValueError(
                 f"state_dict holds {len(saved)} constraints, but this optimizer has "
@@ -167,10 +245,8 @@ class PrimalDual(Optimizer):
             )
         for constraint, state in zip(self.constraints, saved, strict=True):
             constraint.check_state_dict(state)
-            if odd := state.keys() ^ constraint.state_dict().keys():
+            if odd := upgraded(state).keys() ^ constraint.state_dict().keys():
                 raise ValueError(
                     f"state_dict has missing or unknown constraint keys: {sorted(odd)}"
                 )
-        self.optimizer.load_state_dict({**state_dict, "param_groups": groups})
-        for constraint, state in zip(self.constraints, saved, strict=True):
-            constraint.load_state_dict(state)
+        return saved

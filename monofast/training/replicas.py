@@ -1,17 +1,14 @@
 """Keeps the constraints of data-parallel ranks identical, by one collective a step."""
 
-import gc
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from monofast import sharded
+from monofast.distributed import ddp, fsdp
 from monofast.training.constraint import MonotoneConstraint
 
 Groups = tuple[Any, ...]
@@ -36,12 +33,15 @@ class Replicas:
             if constraint.process_group is None:
                 # A callable names no parameters, and FSDP may be showing gathered ones.
                 groups = _groups_of_shards(parameters or optimized)
-                if not groups and sharded.is_sharded(model):
+                if not groups and fsdp.is_sharded(model):
                     groups = _groups_of_shards(optimized)
-                if not groups and (groups := _groups_of_ddp(parameters or optimized)):
+                wrapper = None if groups else ddp.wrapper_of(parameters or optimized)
+                if wrapper is not None:
+                    groups = (wrapper.process_group,)
                     self._copies.setdefault(groups, []).extend(parameters)
             if groups:
                 self._sharing.setdefault(groups, []).append(constraint)
+        ddp.OLDER_WRAPPERS.stop()
 
     def share(self, found_inf: Tensor | None) -> None:
         """Gives each constraint the total of all ranks' closed ledgers."""
@@ -63,33 +63,20 @@ class Replicas:
             for ledger, total in zip(ledgers, totals, strict=True):
                 ledger.replace_by_total(total)
             if copies and not torch.allclose(checksums, checksums[0], 1e-6, 0, equal_nan=True):
-                warnings.warn(
-                    "The constrained model's parameters differ between DDP's ranks. DDP averages "
-                    "one backward pass per forward pass, so add constraint(x) to the loss and call "
-                    "backward() once.",
-                    stacklevel=3,
+                raise RuntimeError(
+                    "The constrained model's parameters differ between DDP's ranks, because DDP "
+                    "averages only one backward pass per forward pass. Add constraint(x) to the "
+                    "loss and call backward() once, or give the constraint the DDP wrapper itself. "
+                    "If the ranks are meant to differ, pass process_group=False."
                 )
 
 
 def _groups_of_shards(parameters: Sequence[Any]) -> Groups:
-    mesh = next((p.device_mesh for p in parameters if sharded.is_shard(p)), None)
+    mesh = next((p.device_mesh for p in parameters if fsdp.is_shard(p)), None)
     if mesh is None:
         return ()
     whole_world = mesh.size() == dist.get_world_size()
     return (dist.group.WORLD,) if whole_world else tuple(mesh.get_all_groups())
-
-
-def _groups_of_ddp(parameters: Sequence[Tensor]) -> Groups:
-    """DDP leaves no mark on what it wraps, so its instances are looked up through their class."""
-    kinds = [DistributedDataParallel]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    gc.collect()  # or a discarded wrapper might be found on some ranks only
-    wanted = set(map(id, parameters))
-    for wrapper in gc.get_referrers(*kinds):
-        if type(wrapper) in kinds and not wanted.isdisjoint(map(id, wrapper.parameters())):
-            return (wrapper.process_group,)
-    return ()
 
 
 def _checksum(parameters: Sequence[Tensor]) -> Tensor:

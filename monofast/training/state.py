@@ -14,7 +14,7 @@ from monofast.spec import Constraint
 from monofast.training import rounding
 from monofast.training.ledger import Ledger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Of the buffers below, which docs/large-models.md describes and tests/integration has saved."""
 
 # These say which constraint a state belongs to. A saved one is checked, and never copied.
@@ -31,6 +31,8 @@ class ConstraintState(Initialised):
 
     mu: Tensor
     t: Tensor
+    first_mu: Tensor
+    violation_rate: Tensor
     box: Tensor
     pinned: Tensor
     output_scale: Tensor
@@ -66,6 +68,8 @@ class ConstraintState(Initialised):
                 "source_kinds": torch.tensor(self._sources),
                 "mu": torch.zeros(shape, dtype=torch.float64),
                 "t": torch.full(shape, self._first_t, dtype=torch.float64),
+                "first_mu": torch.zeros(shape, dtype=torch.float64),
+                "violation_rate": torch.zeros(shape, dtype=torch.float64),
                 "box": self._bounds.clone(),
                 "pinned": self._bounds[0].isfinite().to(torch.uint8),
                 "output_scale": torch.zeros(2, self.out_features, dtype=torch.float64),
@@ -168,6 +172,7 @@ class ConstraintState(Initialised):
 
     def check_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
         """Raises if `state` was saved by a constraint that means something else."""
+        state = upgraded(state, prefix)
         for name, own in self._own_tensors().items():
             saved = state.get(prefix + name)
             if saved is None:
@@ -183,7 +188,7 @@ class ConstraintState(Initialised):
             if name == "format_version":
                 raise ValueError(
                     f"the saved constraint has format version {found}, and this monofast reads "
-                    f"version {expected}"
+                    f"versions 1 to {expected}"
                 )
             raise ValueError(
                 f"the saved state is for other constraints: its {name} is {found}, not {expected}. "
@@ -194,6 +199,7 @@ class ConstraintState(Initialised):
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any
     ) -> None:
         self.check_state_dict(state_dict, prefix)
+        state_dict.update(upgraded(state_dict, prefix))
         self._restore_if_written()
         for name in self._exact.keys() - {"box"}:
             if (saved := state_dict.get(prefix + name)) is not None:
@@ -237,8 +243,23 @@ class ConstraintState(Initialised):
             self._first_t = min(buffers["t"].flatten().tolist(), default=0.0)
             self._adopt_bounds_and_seed()
         self._bounds = self._bounds.cpu()  # `map_location` may have moved it
-        self._buffers = {**self._first_values(), **buffers}  # a buffer may be newer than the pickle
+        self._buffers = {**self._first_values(), **upgraded(buffers)}
         self._place(buffers["mu"].device, buffers["mu"].dtype)
+
+
+def upgraded(state: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A constraint's part of `state`, brought from format version 1 to the present one."""
+    own = {key: value for key, value in state.items() if key.startswith(prefix)}
+    version = own.get(prefix + "format_version")
+    if version is None or not rounding.stands_for(version, torch.tensor(1, device="cpu")):
+        return own
+    own[prefix + "format_version"] = torch.full_like(version, FORMAT_VERSION)
+    if (mu := own.get(prefix + "mu")) is not None:
+        # The next step takes `mu` as its first value. The rate is unknown, so it starts from the
+        # worst one, and no checkpoint looks clean by mistake.
+        own.setdefault(prefix + "first_mu", torch.zeros_like(mu))
+        own.setdefault(prefix + "violation_rate", torch.ones_like(mu))
+    return own
 
 
 def _moved(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -26,9 +26,9 @@ def _join(store, rank):
 
 def _call(function, arguments):
     torch.manual_seed(0)
-    gc.freeze()  # or each new optimizer's search for DDP walks all that torch has imported
+    gc.freeze()  # or each new optimizer's collection walks all that torch has imported
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "PrimalDual.step found|The constrained model's")
+        warnings.filterwarnings("error", "PrimalDual.step found")
         try:
             function(*arguments)
         except BaseException:

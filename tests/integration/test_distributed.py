@@ -1,7 +1,9 @@
 """DDP and FSDP2 on two ranks, against one process that sees both ranks' rows and probes."""
 
 import copy
+import gc
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -22,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import monofast as mf
+from monofast.distributed import ddp
 from tests.integration.ranks import SIZE, assert_same_on_all_ranks
 from tests.integration.subjects import (
     LAYERS,
@@ -354,16 +357,75 @@ def test_only_the_ranks_that_share_the_model_communicate(ranks):
     ranks.run(choice_of_group)
 
 
-def two_backward_passes():
-    replica, x = Replica(network("fused"), "ddp"), own(batches(1)[0])
+def two_backward_passes(route, term_first):
+    model = network(route).double()
+    single, replica = Replica(copy.deepcopy(model), None), Replica(model, "ddp")
+    for x in batches(3, dtype=F64):
+        replica.optimizer.zero_grad()
+        parts = [partial(task_loss, replica.model), partial(replica.constraint, probes=own(x))]
+        for part in parts[::-1] if term_first else parts:
+            part(own(x)).backward()
+        replica.optimizer.step()
+        single.step(x, probes=x)
+    assert_all_match(replica.state(), single.state(), F64)
+
+
+@both_routes
+@pytest.mark.parametrize("term_first", [False, True])
+def test_a_term_with_a_backward_pass_of_its_own_is_averaged(ranks, route, term_first):
+    ranks.run(two_backward_passes, route, term_first)
+
+
+def two_backward_passes_on_the_inner_model():
+    replica, x = Replica(network("fused"), "ddp", TARGETS["inner"]), own(batches(1)[0])
     task_loss(replica.model, x).backward()
     replica.constraint(x).backward()
-    with pytest.warns(UserWarning, match="differ between DDP's ranks"):
+    with pytest.raises(RuntimeError, match="differ between DDP's ranks"):
         replica.optimizer.step()
 
 
-def test_a_term_that_ddp_did_not_average_draws_a_warning(ranks):
-    ranks.run(two_backward_passes)
+def test_ranks_that_drift_apart_are_stopped(ranks):
+    ranks.run(two_backward_passes_on_the_inner_model)
+
+
+def penalty_alone(name, compiled):
+    subject, single = (each.double() for each in twins(name))
+    subject.model, x = DDP(subject.model), subject.rows(12).double()
+    call = torch.compile(subject, backend="aot_eager", fullgraph=True) if compiled else subject
+    first, second = x.chunk(2)
+    with subject.model.no_sync(), mock.patch.object(dist, "all_reduce") as collective:
+        call(own(first)).backward()
+    with mock.patch.object(dist, "all_reduce", collective):
+        torch.autograd.grad(call(own(x)), list(subject.parameters()))
+    assert not collective.called
+    call(own(second)).backward()
+    (sum(map(single, x.chunk(2 * SIZE))) / SIZE).backward()
+    assert_all_match(*([[p.grad for p in each.parameters()]] for each in (subject, single)), F64)
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_penalty_on_the_wrapper_is_averaged_without_its_forward_pass(ranks, name, compiled):
+    ranks.run(penalty_alone, name, compiled)
+
+
+def wrapper_out_of_sight(older):
+    with mock.patch.object(ddp.OLDER_WRAPPERS, "_may_exist", older):
+        replica = Replica(network("fused"), "ddp", TARGETS["inner"])
+    if older:  # as if it had been built before monofast was imported
+        ddp._WRAPPERS.clear()
+    gc.freeze()
+    assert mf.which_path(replica.model).fused
+    for x in batches(2):
+        replica.step(own(x))
+    assert_same_on_all_ranks(replica.state())
+    assert not nn.modules.module._global_forward_pre_hooks
+
+
+@pytest.mark.parametrize("older", [False, True], ids=["frozen", "older than the import"])
+def test_ddp_is_found_without_the_garbage_collector(ranks, older):
+    ranks.run(wrapper_out_of_sight, older)
 
 
 def distributed_checkpoint(wrapper, full, folder):

@@ -69,6 +69,8 @@ def test_a_version_1_checkpoint_loads_and_trains():
         "monofast_constraints"
     ]
     assert saved["format_version"] == 1 and saved["counter"].tolist() == [0, 10]
+    del saved["format_version"]
+    assert (training.constraint.violation_rate == 1).all()  # unknown, so the worst
     for name, tensor in saved.items():
         assert torch.equal(training.constraint.get_buffer(name), tensor)
     training.step(batches(1)[0])

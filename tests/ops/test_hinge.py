@@ -63,7 +63,9 @@ def test_groups_have_their_own_margins_and_share_the_gain(device, rows):
     table = Table.of(parse_monotone(signs, 5, 2), 2, x.dtype, x.device)
     scale, t, upstream = torch.tensor([1.0, 2.0, 0.5, 3.0]), torch.randn(3, 4), torch.randn(3, 4)
     gain = table.signs * scale.to(device)
-    mean, (active, violating), y = hinges(read_mlp(model), (5, 20, 12, 2), x, table, gain, t.to(device), True)
+    mean, (active, violating), y = hinges(
+        read_mlp(model), (5, 20, 12, 2), x, table, gain, t.to(device), True
+    )
 
     gap = t[:, None] - scale * oracle.signed_partials(twin, x64, signs).view(3, rows, 4)
     oracle.assert_matches(mean, gap.relu().mean(1), torch.float32)

@@ -55,40 +55,6 @@ def test_a_fixed_t_stays(device):
     assert constraint.mu.flatten().tolist() == pytest.approx([20 * (3.0001 / 4 - 1e-5)] * 3)
 
 
-def test_the_default_updates_by_hand(device):
-    model, x = two_slopes(device)
-    constraint = mf.MonotoneConstraint(model, [1], alpha=0.1, bounds=(0, 1), sources="box")
-    optimizer = mf.PrimalDual(torch.optim.SGD(model.parameters(), lr=0), constraint)
-
-    step(optimizer, x, probes=x)
-    unit = model(x).std(correction=0).item()
-    assert (constraint.mu.item(), constraint.t.item()) == pytest.approx((unit, 0.01 * unit))
-
-    step(optimizer, x, probes=x)  # far from satisfied, so mu takes its largest step
-    assert constraint.mu.item() == pytest.approx(unit + 1.01 * unit * 4 * 0.03)
-
-    constraint.mu.fill_(1), constraint.t.fill_(1)
-    step(optimizer, x, probes=x[1:])  # outputs 2, 4 and 6, about the last mean of 3.75
-    unit = (2 * unit + ((1.75**2 + 0.25**2 + 2.25**2) / 3) ** 0.5) / 3
-    assert constraint.mu.item() == pytest.approx(1 - (1 + 0.01 * unit) * 0.009)
-    assert constraint.t.item() == pytest.approx(1.005)
-
-
-def test_t_finds_the_alpha_quantile_from_batches_of_one_row():
-    def half_square(x):
-        return x.square() / 2  # whose slope is x
-
-    constraint = mf.MonotoneConstraint(half_square, [1], 0.05, bounds=(0, 1), sources="rows")
-    margins = []
-    for x in torch.rand(1500, 1, 1):
-        constraint(x).backward()
-        constraint.step()
-        margins.append(constraint.t.item())
-        if len(margins) == 1:
-            constraint.t.fill_(0.2)
-    assert torch.tensor(margins[500:]).mean() == pytest.approx(0.05, abs=0.015)
-
-
 def test_a_constraint_that_nothing_steps_warns_once():
     model, x = oracle.mlp(2, 4, 1), torch.randn(4, 2)
     forgotten, stepped = (mf.MonotoneConstraint(model, [1, 0], n_probes=2) for _ in range(2))

@@ -11,11 +11,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 _ONE_AT_A_TIME = threading.RLock()
 
 
-class as_deployed:
+class eval_mode:
     """Turns dropout off and puts batch norm on its running statistics; a callable is left alone.
 
     The flags are set directly, since an overridden `train()` may do more, such as merge adapters.
     The scope can be entered again later, and then shows the statistics that it showed first.
+
+    Attributes:
+        running_buffers: Inside the scope, the vectors that are buffers of a module in training.
     """
 
     def __init__(self, model: Any) -> None:
@@ -26,13 +29,14 @@ class as_deployed:
         self._locked = not is_compiling() and _ONE_AT_A_TIME.acquire()
         self._training: list[nn.Module] = []
         self._statistics: list[tuple[dict[str, Any], str, Tensor]] = []
+        self.running_buffers: list[Tensor] = []
         try:
             for index, module in enumerate(self.modules):
+                if module._buffers:
+                    self._copy_statistics(index, module)
                 if module.training:
                     self._training.append(module)
                     _set_training(module, False)
-                if module._buffers:
-                    self._copy_statistics(index, module)
         except BaseException:
             self.__exit__()
             raise
@@ -60,6 +64,8 @@ class as_deployed:
                     self._copies[index, name] = buffer.clone()
                 self._statistics.append((buffers, name, buffer))
                 buffers[name] = self._copies[index, name]
+                if module.training:
+                    self.running_buffers.append(self._copies[index, name])
 
 
 def _set_training(module: nn.Module, value: bool) -> None:

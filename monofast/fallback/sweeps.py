@@ -21,17 +21,32 @@ class Wanted(NamedTuple):
     outputs: tuple[int, ...] | None = None  # all of them
 
 
-def by_grad(layers: Sequence[Any], x: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:
-    """The result of `general.jacobian` in eager code, for a model that calls `layers` in turn.
+def needs_vjp() -> bool:
+    """`autograd.grad` fails when it is traced, and `func.vjp` under eager checkpointing."""
+    return is_compiling() or torch._C._are_functorch_transforms_active()
 
-    `layers` is the model alone, or else its `structure.modeless_layers`.
+
+def sweep(
+    layers: Sequence[Any], x: Tensor, wanted: Wanted, finite_input: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The partials `[rows, outputs * features]` of `layers` called in turn, and their output.
+
+    The partials are NaN in a row whose output is not finite, and with `finite_input` also in one
+    whose input is not. The output is detached.
     """
-    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        return _by_grad(layers, x, wanted, True)
-    with torch.inference_mode(False), torch.enable_grad():
-        wanted = Wanted(wanted.features.clone(), wanted.outputs)
-        partials, y = _by_grad(layers, x.detach(), wanted, False)
-    return partials.detach(), y
+    if needs_vjp():
+        partials, y = _by_vjp(layers, x, wanted)
+    elif torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        partials, y = _by_grad(layers, x, wanted, True)
+    else:
+        with torch.inference_mode(False), torch.enable_grad():
+            wanted = Wanted(wanted.features.clone(), wanted.outputs)
+            partials, y = _by_grad(layers, x.detach(), wanted, False)
+        partials = partials.detach()
+    if finite_input and not surely_finite(x):
+        total = x.detach().sum(1, keepdim=True, dtype=real_dtype(x.dtype))
+        partials = partials + (total - total)
+    return partials, y
 
 
 def _by_grad(
@@ -49,7 +64,7 @@ def _by_grad(
     start = GradientEdge(value.grad_fn, 0)
     for layer in layers:
         value = layer(value)
-    y = _outputs(value, x.shape[0])
+    y = check_output(value, x.shape[0])
     if not y.requires_grad:
         raise ValueError("model's output is detached from its input, so it has no partials")
 
@@ -62,18 +77,24 @@ def _by_grad(
             raise ValueError("model's output does not depend differentiably on its input")
         return grad.index_select(1, features) if columns is None else grad.mm(columns)
 
-    return _assemble(pull_back, x, y, outputs)
+    return _assemble(pull_back, y, outputs)
 
 
-def by_vjp(model: Model, x: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:
-    """The same under `torch.compile` and `torch.func`."""
+def _by_vjp(layers: Sequence[Any], x: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:
     features, outputs = wanted
-    y, vjp = torch.func.vjp(lambda rows: _outputs(model(rows.clone()), x.shape[0]), x)[:2]
-    return _assemble(lambda direction: vjp(direction)[0].index_select(1, features), x, y, outputs)
+
+    def model(rows: Tensor) -> Tensor:
+        value = rows.clone()
+        for layer in layers:
+            value = layer(value)
+        return check_output(value, x.shape[0])
+
+    y, vjp = torch.func.vjp(model, x)[:2]
+    return _assemble(lambda direction: vjp(direction)[0].index_select(1, features), y, outputs)
 
 
 def _assemble(
-    pull_back: Model, x: Tensor, y: Tensor, outputs: tuple[int, ...] | None
+    pull_back: Model, y: Tensor, outputs: tuple[int, ...] | None
 ) -> tuple[Tensor, Tensor]:
     if y.shape[1] == 1:
         partials, total = pull_back(torch.ones_like(y)), y
@@ -83,21 +104,21 @@ def _assemble(
         zeros = torch.zeros_like(next(iter(swept.values())))
         partials = torch.cat([swept.get(k, zeros) for k in every], 1)
         total = y.sum(1, keepdim=True, dtype=real_dtype(y.dtype))
-    if not surely_finite(x):
-        total = total + x.detach().sum(1, keepdim=True, dtype=real_dtype(x.dtype))
     # Zero times the total is the NaN of a bad row, and gives the last bias its gradient of zeros.
     if is_compiling():  # which may fold a product with zero
         return partials + (total - total), y.detach()
     return partials.add(total, alpha=0), y.detach()
 
 
-def _outputs(y: Any, rows: int) -> Tensor:
-    """The model's output as `[rows, outputs]`."""
+def check_output(y: Any, rows: int | None) -> Tensor:
+    """The model's output as `[rows, outputs]`, or as it is if the rows are not known."""
     if not isinstance(y, Tensor) or not y.is_floating_point():
         found = y.dtype if isinstance(y, Tensor) else type(y).__name__
         raise TypeError(f"model must return a floating-point tensor, got {found}")
     if 0 in y.shape[1:]:
         raise ValueError(f"model must return at least one output, got {[*y.shape]}")
+    if rows is None:
+        return y
     if rows == 1:  # the model may have squeezed the row dimension away
         return y.reshape(1, -1)
     if y.ndim == 0 or y.shape[0] != rows:

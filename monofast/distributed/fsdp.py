@@ -33,7 +33,7 @@ def is_sharded(model: Any) -> bool:
     )
 
 
-class Whole:
+class Unsharded:
     """`model` as it was before `fully_shard`, with parameters that pass their gradients on.
 
     Every rank must build it, unless `gather` is off, which gives the shapes and no values.

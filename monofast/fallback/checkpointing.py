@@ -5,27 +5,38 @@ on. One around the caller runs the caller again in the middle of the probe, whil
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Scope = Callable[[], AbstractContextManager[object]]
-Probe = Callable[[Tensor], tuple[Tensor, Tensor]]
-"""From rows to their partials and the detached output."""
+Probe = Callable[[Tensor], tuple[Tensor, Any]]
+"""From the model's input to a differentiable result and other, detached ones."""
 
 _FOUND = "monofast found saved-tensor hooks, and probes again in a way that allows them"
 _AUTOGRAD = torch._C._autograd
 
 
-def without_hooks(probe: Callable[..., tuple[Tensor, Tensor]], *arguments: Any) -> Any:
-    """`probe(*arguments)`, or None if it meets saved-tensor hooks, on which checkpoints rest."""
-    if not _AUTOGRAD._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-        return probe(*arguments)
+def outside_checkpoints() -> AbstractContextManager[object]:
+    """A scope whose operations keep their own saved tensors, which no checkpoint counts."""
+    if torch.compiler.is_compiling() or not _hooks_allowed():
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def _hooks_allowed() -> bool:
+    return _AUTOGRAD._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def without_hooks(probe: Probe, x: Tensor) -> tuple[Tensor, Any] | None:
+    """`probe(x)`, or None if it meets saved-tensor hooks, on which checkpoints rest."""
+    if not _hooks_allowed():
+        return probe(x)
     try:
         _AUTOGRAD._saved_tensors_hooks_disable(_FOUND)
-        return probe(*arguments)
+        return probe(x)
     except RuntimeError as error:
         if _FOUND not in str(error):
             raise
@@ -36,17 +47,17 @@ def without_hooks(probe: Callable[..., tuple[Tensor, Tensor]], *arguments: Any) 
 
 def isolated(
     probe: Probe, x: Tensor, scope: Scope, weights: Sequence[Tensor]
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Any]:
     """`probe(x)` on a graph of its own, whose backward pass runs inside `scope()`.
 
     The graph ends at `x`, at `weights` and at whatever leaves it reaches.
     """
     rows = x.detach().requires_grad_(x.requires_grad)
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
-        partials, y = probe(rows)
+    with outside_checkpoints():
+        partials, rest = probe(rows)
     ends = _ends_of_graph(partials, weights)
     inputs = [x if end is rows else end for end in ends]
-    return _InScope.apply((partials, ends, scope), *inputs), y
+    return _InScope.apply((partials, ends, scope), *inputs), rest
 
 
 def _ends_of_graph(result: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:

@@ -1,0 +1,104 @@
+"""The input partials of any module or callable, by autograd."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from monofast.fallback import scope
+from monofast.fallback.layout import Layout
+from monofast.fallback.sweeps import Model, Wanted, sweep
+from monofast.fallback.traits import Traits, traits_of
+from monofast.ops import reference
+from monofast.ops.chain import as_rows
+from monofast.ops.table import Table
+from monofast.structure import row_wise_layers, unwrap
+
+
+class Jacobian(NamedTuple):
+    """The partials of a deployed model. They are NaN in a sample whose output is not finite."""
+
+    partials: Tensor
+    """`[rows, outputs * features]`, or `[samples, positions, outputs, steps, features]`."""
+    outputs: int
+    traits: Traits
+
+
+def jacobian(model: Model, x: Tensor, wanted: Wanted, out_features: int | None = None) -> Jacobian:
+    """The `wanted` partials of `model` at `x`; the second shape is for a model of series."""
+    if not callable(model):
+        raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
+    model = unwrap(model)
+    if (layers := row_wise_layers(model)) is not None:
+        partials, y = of_layers(model, layers, as_rows(x), wanted)
+        return Jacobian(partials, y.shape[1], Traits())
+    if x.ndim > 2 and torch.compiler.is_compiling():  # an inspection needs real values
+        return torch.compiler.disable(jacobian)(model, x, wanted, out_features)
+
+    def probe(x: Tensor, _: list[Tensor]) -> tuple[Tensor, tuple[int, Traits]]:
+        traits = traits_of(model, x)
+        if traits.axes:
+            partials = _of_series(model, traits.layout(x), x, wanted, out_features)
+            return partials, (partials.shape[2], traits)
+        partials, y = sweep([model], as_rows(x), wanted)
+        return partials, (y.shape[1], traits)
+
+    partials, (outputs, traits) = scope.run(model, x, probe)
+    return Jacobian(partials, outputs, traits)
+
+
+def of_layers(
+    model: Model, layers: list[Model], x: Tensor, wanted: Wanted
+) -> tuple[Tensor, Tensor]:
+    """`sweep` for a model that has `row_wise_layers`, and so cannot handle a missing value."""
+    try:
+        return sweep(layers, x, wanted, finite_input=True)
+    except RuntimeError:
+        scope.explain_failure(model, x)
+        raise
+
+
+def by_step(partials: Tensor, layout: Layout) -> Tensor:
+    """The partials of series as `[..., outputs, features]`, with the leading shape of the input.
+
+    If there is an output at each step, that is the one taken. Otherwise all positions are outputs.
+    """
+    if partials.shape[1] == layout.steps:
+        partials = partials.diagonal(dim1=1, dim2=3).movedim(-1, 1)
+    else:
+        partials = partials.flatten(1, 2).transpose(1, 2)
+    return partials.unflatten(1, layout.step_shape).movedim(0, layout.axis)
+
+
+def worst_excess(partials: Tensor, table: Table, t: Tensor) -> Tensor:
+    """`reference.excess` for each step of each series, at the position where it is largest.
+
+    A position that the step does not reach, such as an earlier one, counts only if all are so.
+    """
+    partials = partials.permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(2)
+    values = reference.excess(partials.flatten(0, 1), table, table.signs, t)
+    unreached = partials.index_select(2, table.positions) == 0
+    ignored = unreached & ~unreached.all(1, keepdim=True)
+    return values.view(ignored.shape).masked_fill(ignored, 0).amax(1)
+
+
+def at_every_step(features: Tensor, samples: Tensor) -> Tensor:
+    """Where `features` lie in `samples.flatten(1)`, step by step."""
+    starts = torch.arange(samples.shape[1], device=features.device) * samples.shape[2]
+    return (starts[:, None] + features).flatten().to(features.dtype)
+
+
+def _of_series(
+    model: Model, layout: Layout, x: Tensor, wanted: Wanted, out_features: int | None
+) -> Tensor:
+    samples = layout.samples(x)
+    sizes: list[int] = []
+
+    def flat_model(flat: Tensor) -> Tensor:
+        y = layout.call(model, flat.view(samples.shape), out_features)
+        sizes.extend(y.shape)
+        return y.flatten(1)
+
+    every = Wanted(at_every_step(wanted.features, samples))
+    partials, _ = sweep([flat_model], samples.flatten(1), every)
+    return partials.view(*sizes, layout.steps, len(wanted.features))

@@ -1,0 +1,136 @@
+"""A constraint's Lagrangian term for a model that the kernels cannot take."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from monofast.fallback import scope
+from monofast.fallback.batch_norm import renormalised
+from monofast.fallback.hinges import Hinges, Prober, check_outputs
+from monofast.fallback.layout import Layout
+from monofast.fallback.levels import Ranges, whole_columns
+from monofast.fallback.partials import at_every_step, of_layers
+from monofast.fallback.sweeps import Model, Wanted
+from monofast.fallback.traits import Traits, traits_of
+from monofast.ops import backend, reference
+from monofast.ops.chain import as_rows
+from monofast.ops.term import Term, draw, finish_term, read_probes, refuse_transforms, staged_term
+from monofast.spec import Constraint
+from monofast.structure import row_wise_layers
+
+
+def fallback_term(
+    model: Model,
+    term: Term,
+    constraints: tuple[Constraint, ...],
+    wanted: Wanted,
+    x: Tensor,
+    probes: Tensor | None,
+    box_decay: float,
+    compiled_traits: Callable[[Tensor], Traits],
+) -> Tensor:
+    """The term on the batch `x`, in the shape in which the model takes it."""
+    out_features = term.scale.shape[1]
+    if (layers := row_wise_layers(model)) is not None:
+
+        def evaluate(points: Tensor, gain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            partials, y = of_layers(model, layers, points, wanted)
+            check_outputs(y.shape[1], out_features)
+            return *reference.hinge(partials, term.table, gain, term.t), y.to(gain.dtype)
+
+        return staged_term(term, evaluate, as_rows(x), probes, box_decay)
+
+    def probe(x: Tensor, running: list[Tensor]) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
+        traits = compiled_traits(x) if torch.compiler.is_compiling() else traits_of(model, x)
+        layout = traits.layout(x)
+        batch = layout.samples(x)
+        points, extent, gain = _draw(term, layout, batch, probes)
+        called = model
+        if traits.uses_batch_norm and running and torch.is_grad_enabled():
+            called = renormalised(model, running, lambda own: layout.call(own, batch.clone()))
+        prober = Prober(
+            called,
+            layout,
+            constraints,
+            term.table,
+            wanted,
+            out_features,
+            gain,
+            term.t,
+            term.counter[1],
+        )
+        if traits.discrete:
+            ranges = _ranges(term, extent, batch, traits.discrete)
+            points = ranges.on_levels(points) if probes is None else points
+            (mean, rates), y = _with_jumps(prober, points, traits.discrete, ranges)
+        else:
+            (mean, rates), y = prober.by_gradients(points)
+        if not reference.surely_finite(batch):
+            mean = mean + _nan_unless_missing_is_handled(prober, batch)
+        return mean, (rates, y.to(gain.dtype), extent)
+
+    refuse_transforms()
+    mean, (rates, y, extent) = scope.run(model, x, probe)
+    return finish_term(term, mean, rates, y, extent, box_decay)
+
+
+def _draw(
+    term: Term, layout: Layout, batch: Tensor, given: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The probes as `[probes, steps, features]`, the batch's extent, and the gains."""
+    rows = batch.flatten(0, 1)
+    if given is None and not layout.step_shape:
+        points, extent, gain = draw(term, rows, term.n_probes, allow_missing=True)
+        return points.unsqueeze(1), extent, gain
+    _, extent, gain = draw(term, rows, 0, allow_missing=True)
+    if given is not None:
+        points = read_probes(given, term, rows, layout.step_shape)
+    else:
+        # A series is drawn as one long row, and at most as many of them as the batch holds.
+        box = torch.stack(_probed_range(term, extent)).repeat(1, layout.steps)
+        long_rows = term._replace(
+            box=box,
+            pinned=torch.ones_like(box[0], dtype=torch.uint8),
+            features=at_every_step(term.features, batch),
+        )
+        count = min(term.n_probes, batch.shape[0])
+        points, _, _ = draw(long_rows, batch.flatten(1), count, allow_missing=True)
+    return points.view(-1, *batch.shape[1:]), extent, gain
+
+
+def _probed_range(term: Term, extent: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's ends, as `Range` in csrc/jobs/probes.h has them."""
+    extent = torch.where(term.pinned != 0, term.box, extent)
+    return term.box[0].minimum(extent[0]), term.box[1].maximum(extent[1])
+
+
+def _ranges(term: Term, extent: Tensor, batch: Tensor, discrete: tuple[int, ...]) -> Ranges:
+    flags = tuple([column in discrete for column in range(term.box.shape[1])])
+    whole = whole_columns(batch.flatten(0, 1)) & backend.constant(flags, torch.bool, batch.device)
+    low, high = _probed_range(term, extent)
+    return Ranges(low, high, whole & (low.ceil() <= high))
+
+
+def _with_jumps(
+    prober: Prober, points: Tensor, discrete: tuple[int, ...], ranges: Ranges
+) -> tuple[Hinges, Tensor]:
+    """The hinges from differences for the discrete features, and from gradients for the rest."""
+    paired = [i for i, (_, feature, _) in enumerate(prober.constraints) if feature in discrete]
+    if not paired:
+        return prober.by_gradients(points)
+    differences = prober.by_differences(points, paired, ranges)
+    if len(paired) == len(prober.constraints):
+        return differences, prober.outputs(points)
+    gradients, y = prober.by_gradients(points)
+    index = backend.constant(tuple(paired), torch.int64, points.device)
+    merged = (a.index_copy(-1, index, b) for a, b in zip(gradients, differences, strict=True))
+    return Hinges(*merged), y
+
+
+def _nan_unless_missing_is_handled(prober: Prober, batch: Tensor) -> Tensor:
+    """Zero, or NaN if the model fails on the sample that has the most missing values."""
+    missing = (~batch.isfinite()).sum((1, 2))
+    with torch.no_grad():
+        y = prober.call(batch[missing.argmax().expand(2)])
+    return torch.where(missing.any() & ~y.isfinite().all(), torch.nan, 0.0)

@@ -1,0 +1,93 @@
+"""Watches one forward pass for the operations that autograd cannot see through."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+# These have a gradient, but it misses their jumps.
+_JUMPS = {
+    *("round", "floor", "ceil", "trunc", "fix", "frac", "sign", "sgn", "copysign", "heaviside"),
+    *("remainder", "fmod", "mod", "imod", "rmod", "floor_divide", "floordiv", "ifloordiv"),
+    *("rfloordiv", "hardshrink", "threshold"),
+}
+_TO_PYTHON = {"item", "tolist", "numpy", "array", "dlpack", "bool", "int", "float", "index"}
+# These lose no information about a finite value, or do not read the values at all.
+_HARMLESS = {"isnan", "isinf", "isfinite", "isposinf", "isneginf", "contiguous", "resolve_neg"}
+
+
+class Watcher(TorchFunctionMode):
+    """Notes each value that is rounded, compared, used as an index or taken off the graph.
+
+    It errs toward noting too much: `torch.where(x > 0, x, 0)` counts, although it is continuous.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lost: list[Tensor] = []
+        self.uses_batch_norm = False
+        # Checkpoints detach what they save, so a detached tensor counts only once it is used.
+        self._detached: dict[int, tuple[Tensor, list[Tensor]]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").partition(".")[0].strip("_")
+        if func is F.batch_norm:
+            self.uses_batch_norm = True
+            if kwargs["training"]:  # raising here leaves the running statistics as they are
+                raise rows_mix("it runs batch norm in training mode")
+        if name in _HARMLESS or name.startswith("new_") or name.endswith("_like"):
+            return func(*args, **kwargs)
+        operands = args[:1] if name == "to" or name.endswith("_as") else (args, kwargs)
+        for leaf in tree_leaves(operands) if name != "get" else ():
+            self.lost += self._detached.pop(id(leaf), (leaf, []))[1]
+        if name in _JUMPS or "fake_quant" in name or kwargs.get("rounding_mode"):
+            self.lost += _sums(operands)  # first, since the operation may work in place
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if name == "detach":
+            self._detached[id(result)] = result, _sums(operands)
+        elif any(not t.requires_grad for t in tensors) or (name in _TO_PYTHON and not tensors):
+            self.lost += _sums(operands)
+        return result
+
+
+def _sums(operands: Any) -> list[Tensor]:
+    """A scalar that stays on the graph for each operand that is on it."""
+    tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
+    with torch.enable_grad():
+        return [t.sum() for t in tensors if t.requires_grad and t.is_floating_point()]
+
+
+class UnfitModel(ValueError):
+    """The model is not a function of each sample alone, so it has no slopes to constrain."""
+
+
+def rows_mix(evidence: str) -> UnfitModel:
+    return UnfitModel(
+        f"The model mixes the rows of a batch: {evidence}. If batch norm is the cause, pass an "
+        "nn.Module and not a function around one, so that it can be put in eval mode. If the rows "
+        "are the steps of one series, pass [batch, time, features]."
+    )
+
+
+def sources_of(values: list[Tensor], x: Tensor) -> Tensor:
+    """Which elements of `x` the `values` derive from, as a mask.
+
+    The gradient sent back is NaN, which unlike a number also passes through a weight of zero.
+    """
+    values = [value for value in values if value.requires_grad]
+    if not values:
+        return torch.zeros_like(x, dtype=torch.bool)
+    markers = [torch.full_like(value, math.nan) for value in values]
+    with torch.autograd.set_detect_anomaly(False):
+        (grad,) = torch.autograd.grad(values, x, markers, retain_graph=True, materialize_grads=True)
+    return grad.isnan()
