@@ -49,7 +49,8 @@ def draw(report: AuditReport, path: str | PathLike[str] | None, max_panels: int)
 
 def _draw_constraint(axes: Axes, report: AuditReport, index: int) -> None:
     constraint = report.constraints[index]
-    positions, values, wrong = (field.numpy() for field in report.curves[index])
+    curves = report.curves[index]
+    positions, values, wrong = (t.numpy() for t in (curves.positions, curves.values, curves.wrong))
     lines = axes.plot(positions, values.T, color=ROW, linewidth=0.7)
     vertices = np.stack(np.broadcast_arrays(positions, values), axis=-1)
     stretches = np.stack([vertices[:, :-1], vertices[:, 1:]], axis=2)[wrong]
@@ -57,8 +58,11 @@ def _draw_constraint(axes: Axes, report: AuditReport, index: int) -> None:
     example = report.counterexample(constraint)
     if example is not None:
         lines[-1].set(color=WORST, linewidth=1.3)
-        ends = [x[example.feature].item() for x in (example.x_low, example.x_high)]
+        ends = curves.marks or example.values
         axes.scatter(ends, [example.y_low, example.y_high], c=WRONG, edgecolors=WORST, zorder=4)
+    if curves.labels is not None:
+        stride = math.ceil(len(positions) / 6)
+        axes.set_xticks(positions[::stride], curves.labels[::stride], parse_math=False)
     must = "must not fall" if constraint.sign > 0 else "must not rise"
     axes.set_xlabel(report.label(constraint), parse_math=False)
     axes.set_title(f"{must}: {report.data_rate[index]:.1%} of rows violate", fontsize="medium")

@@ -1,119 +1,108 @@
-"""Counts the points at which a small step in a feature moves the output the wrong way."""
+"""Counts the points at which a step in a feature moves the output the wrong way."""
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from monofast.audit.noise import Noise
+from monofast.audit.noise import Noise, Pairs
 from monofast.audit.response import Response
-from monofast.spec import Constraint
+from monofast.audit.steps import step_ends
+from monofast.audit.targets import Target
 
 SUSPECTS = 16
-CROWDED = 1 / 32
-"""If the middle half of the rows spans less than this share of a range, it has a heavy tail."""
 
 
-class Scan(NamedTuple):
-    violations: list[int]
-    """Per constraint."""
-    suspects: list[Tensor]
-    """Per constraint, the points with the worst slope, where the search starts."""
+@dataclass
+class Tally:
+    """One constraint's counts."""
+
+    tested: int = 0
+    """The points at which the feature is not blank."""
+    violations: int = 0
+    suspects: Pairs | None = None
+    """The steps with the largest drop, where the search starts."""
+
+    def consider(self, pairs: Pairs) -> None:
+        kept = _worst(pairs)
+        self.suspects = kept if self.suspects is None else _worst(Pairs.join([self.suspects, kept]))
 
 
-def choose_step(noise: Noise, feature: int, pilot: Tensor, observed: Tensor) -> float:
-    """A step that the model's precision resolves, or one that crosses a tree's thresholds."""
-    width = noise.box.width[feature].item()
-    step = width * min(noise.eps ** (1 / 3), 1 / 16)
-    ends = step_ends(noise, feature, pilot, step)
-    positions = torch.stack([ends[:, 0], ends.mean(1), ends[:, 1]], dim=1)
-    changed = noise.response.along(pilot, feature, positions).diff(dim=1).ne(0).any(2)
-    if 2 * changed.all(1).sum() > changed.any(1).sum():
-        return step
-    # The output moves in jumps. For a count or a flag, go at least to its next value.
-    gaps = observed.unique().diff()
-    return min(width, max(step, width / 32, gaps.min().item() if len(gaps) else 0))
-
-
-def steps_for_rows(noise: Noise, feature: int, observed: Tensor, step: float) -> list[float]:
-    """`step` and, where a few outliers set the range, a shorter one that suits the other rows."""
-    middle = (observed.quantile(0.75) - observed.quantile(0.25)).item()
-    share = middle / noise.box.width[feature].item()
-    return [step, step * share] if 0 < share < CROWDED else [step]
-
-
-def step_ends(noise: Noise, feature: int, points: Tensor, step: float) -> Tensor:
-    """`[points, 2]`: each point's value of `feature` and one `step` above, or below at the top."""
-    low, high = noise.box.low[feature].item(), noise.box.high[feature].item()
-    here = points[:, feature]
-    length = (torch.finfo(noise.response.dtype).eps * here.abs()).clamp(min=step)
-    up = (here + length <= high) | (here - low < high - here)
-    there = torch.where(up, (here + length).clamp(max=high), (here - length).clamp(min=low))
-    return noise.response.representable(torch.stack([here.minimum(there), here.maximum(there)], 1))
+def _worst(pairs: Pairs) -> Pairs:
+    drop = pairs.drop.nan_to_num(-math.inf)
+    return pairs.take(drop.topk(min(SUSPECTS, len(drop))).indices)
 
 
 class _Move:
-    """One step along `feature` from each of `points`, whose outputs are `here`."""
+    """One step along `column` from each of `points`, whose outputs are `here`."""
 
     def __init__(
-        self, noise: Noise, feature: int, points: Tensor, here: Tensor, step: float
+        self, noise: Noise, column: int, points: Tensor, here: Tensor, step: float
     ) -> None:
-        self.noise, self.points, self.here = noise, points, here
-        self.ends = step_ends(noise, feature, points, step)
-        self.up = self.ends[:, 0] == points[:, feature]
-        other_end = self.ends[:, 1].where(self.up, self.ends[:, 0])
-        self.there = noise.response.along(points, feature, other_end[:, None])[:, 0]
+        self.noise, self.column, self.points, self.here = noise, column, points, here
+        self.ends = step_ends(noise, column, points[:, column], step)
+        self.up = self.ends[:, :1] == points[:, column, None]
+        other_end = self.ends[:, 1:].where(self.up, self.ends[:, :1])
+        self.there = noise.response.along(points, column, other_end)[:, 0]
 
-    def judge(self, constraint: Constraint) -> tuple[Tensor, Tensor]:
-        """Each point's drop, and whether that is a violation, as NaN is."""
-        output, feature, sign = constraint
-        noise, here, there = self.noise, self.here[:, output], self.there[:, output]
-        drop = sign * torch.where(self.up, here - there, there - here)
-        share = self.ends.diff()[:, 0] / noise.box.width[feature]
-        usual = noise.tolerance(output, here, there, share)
-        real = noise.exceeds(output, feature, self.points, self.ends, drop, usual)
-        return drop, real | drop.isnan()
+    def judge(self, target: Target) -> tuple[Pairs, Tensor]:
+        """Each point's step at its worst output, and whether that is a violation, as NaN is."""
+        noise, outputs, count = self.noise, target.outputs, len(self.points)
+        here, there = (y.index_select(1, outputs) for y in (self.here, self.there))
+        drop = target.constraint.sign * torch.where(self.up, here - there, there - here)
+        share = self.ends.diff() / noise.space.width[self.column]
+        usual = noise.tolerance(outputs, here, there, share)
+        output = outputs.expand(count, -1)
+        if len(outputs) > 1:  # an output that ignores the step is no lead; NaN counts as largest
+            worst = (drop - usual).where(drop != 0, -math.inf).argmax(1, keepdim=True)
+            output, drop, usual = (field.gather(1, worst) for field in (output, drop, usual))
+        column = torch.tensor(self.column, device="cpu").expand(count)
+        pairs = Pairs(self.points, column, output[:, 0], self.ends, drop[:, 0], usual[:, 0])
+        return pairs, noise.exceeds(pairs) | pairs.drop.isnan()
 
 
 def scan(
     chunks: Iterable[Tensor],
-    constraints: Sequence[Constraint],
+    targets: Sequence[Target],
     steps: dict[int, list[float]],
     native: Response,
     noise: Noise,
-) -> Scan:
-    """Counts the points of `chunks` at which any of a feature's `steps` goes the wrong way."""
-    response = noise.response
-    violations = [0] * len(constraints)
-    worst: dict[int, tuple[Tensor, Tensor]] = {}
-    for chunk in chunks:
-        points = native.representable(chunk)
+) -> list[Tally]:
+    """Counts the points of `chunks` at which any of a feature's `steps` goes the wrong way.
+
+    A series counts once, whichever of its time steps go wrong.
+    """
+    tallies = [Tally() for _ in targets]
+    by_feature = defaultdict(list)
+    for target, tally in zip(targets, tallies, strict=True):
+        by_feature[target.constraint.feature].append((target, tally))
+    for points in chunks:
         here = native(points)
-        if response is not native:  # an overflow shows in the model's own type only
-            here = response(points).where(here.isfinite(), torch.nan)
-        for feature, lengths in steps.items():
-            moves = [_Move(noise, feature, points, here, length) for length in lengths]
-            for index, constraint in enumerate(constraints):
-                if constraint.feature != feature:
-                    continue
-                drops, wrong = zip(*(move.judge(constraint) for move in moves), strict=True)
-                violations[index] += int(functools.reduce(torch.logical_or, wrong).sum())
-                worst[index] = _keep_worst(worst.get(index), drops[0].nan_to_num(-math.inf), points)
-    return Scan(violations, [worst[index][1] for index in range(len(constraints))])
+        if noise.response is not native:  # an overflow shows in the model's own type only
+            here = noise.response(points).where(here.isfinite(), torch.nan)
+        for feature, group in by_feature.items():
+            columns = group[0][0].columns
+            filled = ~points.index_select(1, columns).isnan()
+            wrong = torch.zeros(len(group), len(points), dtype=torch.bool, device="cpu")
+            for column, present in zip(columns.tolist(), filled.T, strict=True):
+                some = slice(None) if present.all() else present
+                for length in steps[feature] if present.any() else ():
+                    move = _Move(noise, column, points[some], here[some], length)
+                    for (target, tally), failed in zip(group, wrong, strict=True):
+                        pairs, violates = move.judge(target)
+                        failed[some] |= violates
+                        tally.consider(pairs)
+            for (_, tally), failed in zip(group, wrong, strict=True):
+                tally.tested += int(filled.any(1).sum())
+                tally.violations += int(failed.sum())
+    return tallies
 
 
-def _keep_worst(
-    kept: tuple[Tensor, Tensor] | None, drop: Tensor, points: Tensor
-) -> tuple[Tensor, Tensor]:
-    drop, index = drop.topk(min(SUSPECTS, len(drop)))
-    if kept is None:
-        return drop, points[index]
-    return _keep_worst(None, torch.cat([kept[0], drop]), torch.cat([kept[1], points[index]]))
-
-
+@functools.lru_cache(maxsize=256)
 def upper_bound(violations: int, points: int, confidence: float) -> float:
     """The exact one-sided bound on a binomial rate (Clopper and Pearson, 1934)."""
     if violations == points:

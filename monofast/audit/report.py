@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from monofast.spec import Constraint
@@ -21,12 +22,28 @@ class Counterexample:
     output: int
     feature: int
     sign: int
-    x_low: Tensor
-    """The input with the lower value of the feature; on the CPU, in the model's dtype."""
-    x_high: Tensor
+    x_low: Any
+    """The input with the lower value of the feature: a CPU tensor in the model's dtype or, if `x`
+    has columns that are not numbers, a frame of one row."""
+    x_high: Any
     y_low: float
     """The model's output at `x_low`."""
     y_high: float
+    # These have defaults so that a pickle without them still opens.
+    pair: Any = None
+    """Both inputs, as two rows of the same kind of table as `x`."""
+    values: tuple[Any, ...] = ()
+    """The feature's lower and higher value, as numbers or as labels."""
+    time: int | None = None
+    """In a series, the step at which the feature differs."""
+    output_time: int | None = None
+    """The step of the output that went wrong, if the model has an output for each step."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "values" not in state:
+            pair = torch.stack([state["x_low"], state["x_high"]])
+            state = {**state, "pair": pair, "values": tuple(pair[:, state["feature"]].tolist())}
+        self.__dict__.update(state)
 
     @property
     def drop(self) -> float:
@@ -42,6 +59,10 @@ class Curves(NamedTuple):
     """`[curves, positions]`; the counterexample's curve, if there is one, comes last."""
     wrong: Tensor
     """`[curves, positions - 1]`: the stretches that go the wrong way."""
+    marks: list[float] | None = None
+    """The counterexample's two positions."""
+    labels: list[str] | None = None
+    """The name of each position, for a feature whose levels are not numbers."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +74,7 @@ class AuditReport:
     rows: int
     samples: int
     data_rate: Tensor
-    """The share of the given rows at which a step in the feature goes the wrong way."""
+    """The share of the tested rows at which a step in the feature goes the wrong way."""
     box_rate: Tensor
     """The same share, of points drawn uniformly from the box."""
     data_bound: Tensor
@@ -64,10 +85,17 @@ class AuditReport:
     box: tuple[Tensor, Tensor]
     counterexamples: list[Counterexample]
     """The worst one found for each constraint that has any."""
-    non_finite: Tensor | None
-    """An input for which the model returned NaN or infinity, if one was met."""
+    non_finite: Any
+    """An input for which the model returned NaN or infinity, in the form of `x_low`; or None."""
     notes: list[str]
     curves: list[Curves] = field(repr=False)
+    tested: Tensor = None  # type: ignore[assignment]
+    """The number of rows behind `data_rate`: those in which the feature is not blank."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A report that was pickled without `tested` had no blanks."""
+        everything = torch.full((len(state["constraints"]),), state["rows"], device="cpu")
+        self.__dict__.update({"tested": everything, **state})
 
     @property
     def ok(self) -> bool:
@@ -93,7 +121,19 @@ class AuditReport:
         return f"{text} -> y[{output}]" if several else text
 
     def plot(self, path: str | PathLike[str] | None = None, *, max_panels: int = 24) -> "Figure":
-        """Draws each constraint's response curves, violated ones first, and saves to `path`."""
+        """Draws each constraint's response curves, violated ones first, and saves to `path`.
+
+        Args:
+            path: A file to save the figure to.
+            max_panels: The most constraints to draw.
+
+        Returns:
+            The matplotlib figure.
+
+        Raises:
+            ImportError: If matplotlib is not installed.
+            ValueError: If there is nothing to draw.
+        """
         from monofast.audit.plot import draw  # matplotlib is optional
 
         return draw(self, path, max_panels)
@@ -115,9 +155,9 @@ class AuditReport:
                 ]
             )
             if example is not None:
-                ends = (x[example.feature].item() for x in (example.x_low, example.x_high))
                 details.append(
-                    f"{self.label(constraint)} {_from_to(*ends)} takes the output "
+                    f"{self.label(constraint)}{_at(example.time)} {_from_to(*example.values)} "
+                    f"takes the output{_at(example.output_time)} "
                     f"{_from_to(example.y_low, example.y_high)}"
                 )
         if self.non_finite is not None:
@@ -135,7 +175,13 @@ def _rate(rate: float, bound: float) -> str:
     return f"{100 * rate:.3g}% ({100 * bound:.3g}%)"
 
 
-def _from_to(start: float, end: float) -> str:
-    """Both numbers, with enough digits to tell them apart."""
+def _at(time: int | None) -> str:
+    return "" if time is None else f" at step {time}"
+
+
+def _from_to(start: Any, end: Any) -> str:
+    """Both values, with enough digits to tell them apart."""
+    if not isinstance(start, float):
+        return f"from {start} to {end}"
     digits = next((n for n in range(4, 17) if f"{start:.{n - 1}g}" != f"{end:.{n - 1}g}"), 17)
     return f"from {start:.{digits}g} to {end:.{digits}g}"

@@ -1,120 +1,106 @@
-"""Calls the audited model, whatever it takes and returns."""
-
-import copy
-from collections.abc import Callable
-from itertools import chain
-from typing import Any
+"""Calls the audited model in batches, and checks what it returns."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from monofast.audit.rows import Rows, to_float64
-
-MAX_COPIED_PARAMETERS = 50_000_000  # 400 MB in float64
+from monofast.audit.feed import Feed, add_note
+from monofast.audit.rows import to_float64
+from monofast.audit.space import Space
 
 
 class Response:
-    """A model as a function from float64 `[points, features]` to float64 `[points, outputs]`."""
+    """A model as a function from float64 `[points, columns]` to float64 `[points, outputs]`.
 
-    def __init__(self, call: Callable[[Tensor], Any], dtype: torch.dtype, batch_size: int) -> None:
-        self._call = call
-        self.dtype = dtype
-        self.batch_size = batch_size
+    Without a `space`, it takes rows as `Rows` reads them.
+    """
+
+    def __init__(
+        self, feed: Feed, batch_size: int, series: bool, space: Space | None = None
+    ) -> None:
+        self.feed, self.batch_size, self.series, self.space = feed, batch_size, series, space
         self.output_dtype = torch.float64
+        self.output_shape: tuple[int, ...] = ()
+        """The shape of one row's outputs, before they are flattened."""
+        self.constrained: list[int] = []
         self.non_finite: Tensor | None = None
-        """The first input whose output was NaN or infinite."""
-
-    def representable(self, values: Tensor) -> Tensor:
-        """`values` as the model will see them."""
-        return values.to(self.dtype).double()
+        """The first input with a value in a `constrained` column and no finite output."""
 
     def __call__(self, points: Tensor) -> Tensor:
         """Infinite outputs come back as NaN, so that no comparison with them holds."""
-        return torch.cat([self._batch(batch) for batch in points.split(self.batch_size)])
+        outputs = [self._batch(batch.clone()) for batch in points.split(self.batch_size)]
+        return self._finite(torch.cat(outputs), points)
 
-    def along(self, points: Tensor, feature: int, positions: Tensor) -> Tensor:
-        """`[points, positions, outputs]`, with `feature` of each point set to its `positions`."""
-        per_point = positions.shape[1]
-        size = max(1, self.batch_size // per_point)
+    def along(self, points: Tensor, column: int | Tensor, positions: Tensor) -> Tensor:
+        """`[points, positions, outputs]`, with `column` of each point set to its `positions`."""
+        size = max(1, self.batch_size // positions.shape[1])
         outputs = []
-        for some_points, their_positions in zip(
-            points.split(size), positions.split(size), strict=True
-        ):
-            moved = some_points.repeat_interleave(per_point, dim=0)
-            moved[:, feature] = their_positions.flatten()
-            outputs.append(self(moved))
+        for start in range(0, len(points), size):
+            part = slice(start, start + size)
+            moves = (
+                points[part],
+                column if isinstance(column, int) else column[part],
+                positions[part],
+            )
+            batches = moved(*moves).split(self.batch_size)
+            returned = torch.cat([self._batch(batch) for batch in batches])
+            if not returned.sum().isfinite():  # the model may have overwritten the batch
+                returned = self._finite(returned, moved(*moves))
+            outputs.append(returned)
         return torch.cat(outputs).unflatten(0, positions.shape)
 
+    def _finite(self, outputs: Tensor, points: Tensor) -> Tensor:
+        finite = outputs.isfinite()
+        if finite.all():
+            return outputs
+        if self.non_finite is None:
+            failed = points[~finite.all(1)]
+            failed = failed[~failed[:, self.constrained].isnan().all(1)]
+            self.non_finite = failed[0].clone() if len(failed) else None
+        return outputs.where(finite, torch.nan)
+
     def _batch(self, points: Tensor) -> Tensor:
-        returned = self._call(points.to(self.dtype, copy=True))  # the model may write to its input
+        """The model may write to `points`."""
+        try:
+            returned = self.feed.call(points if self.space is None else self.space.decode(points))
+        except Exception as error:
+            if self.space is not None:
+                add_note(
+                    error,
+                    "The audit gave the model rows of x, or inputs that it made up within each "
+                    "feature's range. bounds= sets the ranges.",
+                )
+            raise
         try:
             outputs = to_float64(returned)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
                 f"model must return one tensor or array of numbers, got {type(returned).__name__}"
             ) from error
-        if len(points) == 1 and outputs.ndim < 2:  # the model may have squeezed the row away
-            outputs = outputs.reshape(1, -1)
-        if outputs.ndim not in (1, 2) or len(outputs) != len(points):
+        if len(points) == 1 and (outputs.ndim < 2 or (self.series and len(outputs) != 1)):
+            outputs = outputs.reshape(1, -1)  # the model squeezed the row away
+        if not 1 <= outputs.ndim <= 2 + self.series or len(outputs) != len(points):
+            shapes = "[rows] or [rows, outputs]"
+            if self.series:
+                shapes = (
+                    "[batch], [batch, outputs], [batch, time] or [batch, time, outputs] for x of "
+                    "shape [batch, time, features] (wrap a time-first model to transpose both)"
+                )
             raise ValueError(
-                f"model must return shape [rows] or [rows, outputs]; for {len(points)} rows it "
-                f"returned {tuple(outputs.shape)}"
+                f"model must return shape {shapes}; for {len(points)} rows it returned "
+                f"{tuple(outputs.shape)}"
             )
         if isinstance(returned, Tensor) and returned.is_floating_point():
             self.output_dtype = returned.dtype
-        outputs = outputs.reshape(len(points), -1)
-        finite = outputs.isfinite()
-        if not finite.all() and self.non_finite is None:
-            self.non_finite = self.representable(points[~finite.all(1)][0])
-        return outputs.where(finite, torch.nan)
+        self.output_shape = tuple(outputs.shape[1:])
+        return outputs.reshape(len(points), -1).clone()  # the model may reuse its buffer
 
 
-def response_of(model: Any, rows: Rows, trial: Tensor, batch_size: int) -> Response:
-    """Feeds a module tensors like its own, and a callable the first kind of table it accepts."""
-    dtype, device = rows.dtype, rows.device
-    if isinstance(model, nn.Module):
-        tensors = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
-        own = next(chain(model.parameters(), tensors), None)
-        if own is not None and own.is_floating_point():
-            dtype, device = own.dtype, own.device
-
-    def on_tensor(points: Tensor) -> Any:
-        return model(points.to(device))
-
-    def on_array(points: Tensor) -> Any:
-        return model(points.numpy())
-
-    def on_frame(points: Tensor) -> Any:
-        frame: Any = rows.frame
-        return model(type(frame)(points.numpy(), columns=frame.columns))
-
-    ways = [(on_tensor, dtype), (on_tensor, torch.get_default_dtype())]
-    if not isinstance(model, nn.Module):
-        ways.insert(1 if rows.is_tensor else 0, (on_array, dtype))
-        if rows.frame is not None:
-            ways.insert(0, (on_frame, dtype))
-    errors = []
-    for call, call_dtype in ways:
-        try:
-            call(trial.to(call_dtype, copy=True))
-        except Exception as error:
-            errors.append(error)
-        else:
-            return Response(call, call_dtype, batch_size)
-    raise errors[0]
-
-
-def float64_response(model: Any, native: Response, trial: Tensor) -> Response | None:
-    """A float64 copy of a module, which tells a dip from rounding; None if it cannot be had."""
-    if not isinstance(model, nn.Module) or native.dtype == torch.float64:
-        return None
-    if sum(parameter.numel() for parameter in model.parameters()) > MAX_COPIED_PARAMETERS:
-        return None
-    own = next(chain(model.parameters(), model.buffers()), trial)
-    try:
-        twin = copy.deepcopy(model).double()
-        response = Response(lambda x: twin(x.to(own.device)), torch.float64, native.batch_size)
-        response(trial)
-    except Exception:  # it cannot be copied, or it fixes its own types: audit it as it is
-        return None
-    return response
+def moved(points: Tensor, column: int | Tensor, positions: Tensor) -> Tensor:
+    """`[points * positions, columns]`: each point once for each of its `positions` in `column`."""
+    copies = points[:, None].expand(-1, positions.shape[1], -1)
+    copies = copies.clone(memory_format=torch.contiguous_format)
+    if isinstance(column, int):
+        copies[:, :, column] = positions
+    else:
+        copies.scatter_(2, column.view(-1, 1, 1).expand(*positions.shape, 1), positions[..., None])
+    return copies.flatten(0, 1)

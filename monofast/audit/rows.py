@@ -1,55 +1,95 @@
-"""The audited rows, read a chunk at a time, and the box that holds them."""
+"""The audited rows, read a chunk at a time."""
 
+import copy
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from monofast.bounds import Bounds, read_bounds
-from monofast.spec import read_feature_names
+from monofast.audit.columns import Column
+from monofast.audit.frames import as_frame
+from monofast.audit.names import choose_names
 
 
 def to_float64(values: Any) -> Tensor:
-    """A tensor, array or DataFrame as the audit holds all numbers: float64, on the CPU."""
+    """A tensor, array or frame of numbers as the audit holds them: float64, on the CPU."""
     if isinstance(values, Tensor):
         return values.detach().cpu().double()
+    if hasattr(values, "iloc"):
+        values = values.to_numpy(dtype=np.float64, na_value=np.nan)
     return torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
 
 
-class Rows:
-    """A tensor, array or DataFrame of inputs, which is never copied whole."""
+def uniform(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
 
-    def __init__(self, x: Any, feature_names: Sequence[Any] | None) -> None:
-        self.frame = x.iloc[:0] if hasattr(x, "iloc") and x.ndim == 2 else None
-        if self.frame is None and not isinstance(x, Tensor):
-            x = np.asarray(x)
-        if x.ndim < 2 or 0 in x.shape:
-            raise ValueError(
-                f"x must be [rows, features] with at least one of each, got shape {tuple(x.shape)}"
-            )
-        self.count, self.features = int(np.prod(x.shape[:-1])), x.shape[-1]
-        if self.frame is not None and feature_names is None:
-            feature_names = list(x.columns)
-        self.names = read_feature_names(feature_names, self.features)
-        self._rows = x.reshape(-1, self.features) if self.frame is None else x.iloc
+
+class Rows:
+    """A tensor, array or frame of inputs, whose numbers are never copied whole."""
+
+    def __init__(
+        self, x: Any, feature_names: Sequence[Any] | None, fitted: list[Any] | None
+    ) -> None:
         self.is_tensor = isinstance(x, Tensor)
+        self.frame = None if self.is_tensor else as_frame(x)
+        if isinstance(x, np.ma.MaskedArray):
+            x = np.ma.filled(x.astype(np.result_type(x, np.float32)), np.nan)
+        elif self.frame is None and not self.is_tensor:
+            x = np.asarray(x)
+        shape = tuple(x.shape) if self.frame is None else (self.frame.count, len(self.frame.names))
+        if len(shape) < 2 or 0 in shape:
+            raise ValueError(
+                f"x must be [rows, features] with at least one of each, got shape {shape}"
+            )
+        self.shape, self.count, self.features = shape, math.prod(shape[:-1]), shape[-1]
+        self.row_shape: tuple[int, ...] = (self.features,)
+        """The shape of one of the model's inputs."""
+        own = None if self.frame is None else self.frame.names
+        self.names = choose_names(feature_names, own, fitted, self.features)
         self.device = x.device if self.is_tensor else torch.device("cpu")
-        self.dtype = self._float_dtype(x)
+        self.integer_dtype: torch.dtype | None = None
+        """The dtype of a tensor or array that holds no floats."""
+        if self.frame is None:
+            self._rows = x.reshape(-1, self.features)
+            self.dtype = self._float_dtype(x)
+            self.columns = [Column("float")] * self.features
+        else:
+            self.columns = [codec.column for codec in self.frame.codecs]
+            single = all(column.dtype == torch.float32 for column in self.columns)
+            self.dtype = torch.float32 if single else torch.float64
+        self.numeric = all(column.numeric for column in self.columns)
 
     def _float_dtype(self, x: Any) -> torch.dtype:
         """The type in which a plain callable gets its inputs."""
         if isinstance(x, Tensor):
             if x.is_complex():
                 raise TypeError(f"x must hold real numbers, got {x.dtype}")
-            return x.dtype if x.is_floating_point() else torch.get_default_dtype()
-        dtypes = [x.dtype] if self.frame is None else list(x.dtypes)
-        for column, dtype in enumerate(dtypes):
-            if dtype.kind not in "biuf":
-                place = "x" if self.frame is None else f"column {self.name(column)!r} of x"
-                raise TypeError(f"{place} must hold real numbers, got {dtype}")
-        return torch.float32 if all(dtype == np.float32 for dtype in dtypes) else torch.float64
+            if x.is_floating_point():
+                return x.dtype
+            self.integer_dtype = x.dtype
+            return torch.get_default_dtype()
+        if x.dtype.kind not in "biuf":
+            raise TypeError(
+                f"x must hold real numbers, got {x.dtype}; pass other columns in a data frame"
+            )
+        if x.dtype.kind != "f":
+            self.integer_dtype = torch.int64
+        return torch.float32 if x.dtype == np.float32 else torch.float64
+
+    @property
+    def steps(self) -> int:
+        """The time steps in one row."""
+        return math.prod(self.row_shape[:-1])
+
+    def as_series(self) -> "Rows":
+        """The same data with one row for each entry of the first axis, flattened step by step."""
+        series = copy.copy(self)
+        series.count, series.row_shape = self.shape[0], self.shape[1:]
+        series._rows = self._rows.reshape(series.count, -1)
+        return series
 
     def name(self, feature: int) -> Any:
         return feature if self.names is None else self.names[feature]
@@ -64,45 +104,6 @@ class Rows:
         return self._read(index.numpy())
 
     def _read(self, index: Any) -> Tensor:
-        rows = self._rows[index]
-        if self.frame is not None:
-            rows = rows.to_numpy(dtype=np.float64, na_value=np.nan)
-        return to_float64(rows)
-
-    def extent(self, chunk_size: int) -> tuple[Tensor, Tensor]:
-        """The lowest and the highest value of each feature."""
-        low = torch.full((self.features,), torch.inf, dtype=torch.float64, device="cpu")
-        high = -low
-        for number, chunk in enumerate(self.chunks(chunk_size)):
-            low, high = low.minimum(chunk.amin(0)), high.maximum(chunk.amax(0))
-            if not (high - low).isfinite().all():
-                row, feature = divmod(int(chunk.isfinite().byte().argmin()), self.features)
-                raise ValueError(
-                    f"x holds {chunk[row, feature].item()} in row {number * chunk_size + row}, "
-                    f"feature {self.name(feature)!r}; drop such rows or fill them in"
-                )
-        return low, high
-
-
-class Box(NamedTuple):
-    """The range of each feature."""
-
-    low: Tensor
-    high: Tensor
-
-    @property
-    def width(self) -> Tensor:
-        return self.high - self.low
-
-    def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        return self.low + self.width * uniform(generator, count, len(self.low))
-
-
-def uniform(generator: torch.Generator, *shape: int) -> Tensor:
-    return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu")
-
-
-def read_box(rows: Rows, bounds: Bounds | None, chunk_size: int) -> Box:
-    """The range of `rows`, overridden by `bounds` where that speaks."""
-    given = read_bounds(bounds, rows.features, rows.names)
-    return Box(*given.where(given.isfinite(), torch.stack(rows.extent(chunk_size))))
+        if self.frame is None:
+            return to_float64(self._rows[index])
+        return torch.from_numpy(np.stack([codec.read(index) for codec in self.frame.codecs], 1))

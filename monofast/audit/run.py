@@ -1,23 +1,29 @@
 """The audit from start to finish: rates, search, confirmation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from monofast.audit.noise import Noise, agree, product_eps
-from monofast.audit.rates import choose_step, scan, step_ends, steps_for_rows, upper_bound
-from monofast.audit.report import CONFIDENCE, AuditReport, Counterexample, Curves
-from monofast.audit.response import Response, float64_response, response_of
-from monofast.audit.rows import Box, Rows, read_box
-from monofast.audit.search import Pairs, Search
+from monofast.audit.evidence import as_input, confirm, counterexample, trace
+from monofast.audit.examination import Examination
+from monofast.audit.feed import find_feed
+from monofast.audit.layout import choose_layout
+from monofast.audit.names import fitted_names
+from monofast.audit.precision import SINGLE
+from monofast.audit.ranges import choose_space
+from monofast.audit.rates import upper_bound
+from monofast.audit.report import CONFIDENCE, AuditReport
+from monofast.audit.response import Response
+from monofast.audit.rows import Rows
+from monofast.audit.space import Space
+from monofast.audit.targets import read_targets
 from monofast.bounds import Bounds
 from monofast.fallback.eval_mode import eval_mode
-from monofast.spec import Constraint, Monotone, parse_monotone
+from monofast.spec import Monotone
 
-PILOT_POINTS = 512
-CURVES, CURVE_POINTS = 16, 97
+CURVES, BRIEF_CURVES = 16, 4
 
 
 def audit(
@@ -27,7 +33,9 @@ def audit(
     *,
     feature_names: Sequence[Any] | None = None,
     bounds: Bounds | None = None,
-    samples: int = 16384,
+    continuous: Sequence[Any] | None = None,
+    sequence: bool | None = None,
+    samples: int | None = None,
     step: float | None = None,
     batch_size: int | None = None,
     seed: int = 0,
@@ -36,169 +44,135 @@ def audit(
 
     Args:
         model: A module, evaluated as deployed and left unchanged, or any callable that maps
-            `[rows, features]` to `[rows]` or `[rows, outputs]`. It need not be differentiable.
+            `[rows, features]` to `[rows]` or `[rows, outputs]`. It need not be differentiable. It
+            may instead read series, `[batch, time, features]`, and return outputs for each step.
         monotone: A sign per feature, a dict from feature to sign, or a matrix of signs.
-        x: Rows, as a tensor, array or DataFrame.
-        feature_names: Names for `monotone`, `bounds` and the report; by default, `x`'s columns.
+        x: Rows, as a tensor, an array, or a pandas, polars or pyarrow frame. It may have blanks,
+            and a frame may have columns of any dtype.
+        feature_names: Names for `monotone`, `bounds` and the report; by default, `x`'s columns,
+            or those that the model was fitted on.
         bounds: The box, as `(low, high)` or a dict from feature to `(low, high)`; by default,
-            the range of `x`.
+            the range of `x`. The ends for an ordered category are two of its labels.
+        continuous: The float features that may take fractions though `x` has only whole numbers
+            in them. Other such features move between whole numbers.
+        sequence: Whether the model reads a 3-D `x` as series, or else row by row. By default, the
+            audit calls it both ways to find out.
         samples: The number of box points. The search grows with it, to about six times as many
-            evaluations per constraint.
+            evaluations per constraint. The default is 16384, or fewer for series and for more
+            than 16 constraints.
         step: The step behind the rates, as a share of each feature's range; by default, one that
-            suits the model's precision.
+            suits the feature and the model.
         batch_size: The most rows in one call of the model.
         seed: Seeds the audit's own random numbers.
+
+    Returns:
+        The rates and counterexamples, in a report that is true only if nothing was found.
+
+    Raises:
+        ValueError: If a constrained feature cannot be tested, since it has no order or is always
+            blank; if the names in `x`, `feature_names` and the model disagree; or if the model is
+            random, mixes rows, or reads another layout than `[batch, time, features]`.
+        TypeError: If the model cannot take the columns of `x`, or does not return numbers.
+        Exception: Whatever the model itself raises.
     """
     if not callable(model):
         hint = "; pass its predict method" if hasattr(model, "predict") else ""
         raise TypeError(f"model must be callable, got {type(model).__name__}{hint}")
-    rows = Rows(x, feature_names)
-    if batch_size is None:
-        batch_size = max(64, min(8192, 2**20 // rows.features))
+    rows = Rows(x, feature_names, fitted_names(model))
     for name, value, least in (("samples", samples, 1), ("batch_size", batch_size, 2)):
-        if not hasattr(value, "__index__") or value < least:
+        if value is not None and (not hasattr(value, "__index__") or value < least):
             raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     if step is not None and not 0 < step <= 1:
         raise ValueError(f"step is a share of the range, above 0 and at most 1; got {step!r}")
-    box = read_box(rows, bounds, batch_size)
     generator = torch.Generator().manual_seed(seed)
 
     with torch.no_grad(), eval_mode(model):
-        trial = rows.sample(min(batch_size, 7), generator)
-        native = response_of(model, rows, trial, batch_size)
-        constraints = parse_monotone(monotone, rows.features, native(trial).shape[1], rows.names)
-        features = sorted({constraint.feature for constraint in constraints})
-        box, notes = _usable_box(box, native, features, rows)
+        rows, notes = choose_layout(model, rows, sequence, batch_size or _batch_size(rows))
+        size, series = batch_size or _batch_size(rows), len(rows.row_shape) > 1
+        trial = rows.sample(min(size, 7), generator)
+        feed = find_feed(model, rows, trial)
+        probe = Response(feed, size, series)
+        probe(trial)
+        targets = read_targets(monotone, rows, probe.output_shape)
+        features = sorted({target.constraint.feature for target in targets})
+        space, more = choose_space(rows, features, bounds, continuous, feed.dtypes, size)
+        native = Response(feed, size, series, space)
+        native.constrained = [column for target in targets for column in target.columns.tolist()]
+        examination = Examination(model, native, rows, space, targets, samples, generator)
+        return _report(examination, step, notes + more)
 
-        def draw(count: int) -> Tensor:
-            """Given rows, then as many box points."""
-            halves = [rows.sample(count // 2, generator), box.sample(count // 2, generator)]
-            return native.representable(torch.cat(halves))
 
-        pilot = draw(PILOT_POINTS)
-        pilot_rows = pilot[: PILOT_POINTS // 2]
-        noise = _least_noise(model, native, box, pilot, generator)
-        if noise.eps > torch.finfo(torch.float32).eps:
-            notes.append(
-                f"The outputs have half precision, so a drop below about {3 * noise.eps:.1%} of "
-                "them passes as rounding."
-            )
-        steps = {
-            feature: choose_step(noise, feature, pilot, pilot_rows[:, feature])
-            if step is None
-            else step * box.width[feature].item()
-            for feature in features
-        }
-        box_steps = {feature: [own] for feature, own in steps.items()}
-        row_steps = box_steps
-        if step is None:
-            row_steps = {f: steps_for_rows(noise, f, pilot_rows[:, f], steps[f]) for f in features}
-        sizes = (min(batch_size, samples - done) for done in range(0, samples, batch_size))
-        box_points = (box.sample(n, generator) for n in sizes)
-        on_box = scan(box_points, constraints, box_steps, native, noise)
-        on_data = scan(rows.chunks(batch_size), constraints, row_steps, native, noise)
+def _batch_size(rows: Rows) -> int:
+    """Bounds the memory of a batch, and of the states that a model keeps for each step."""
+    return max(64, min(8192, 65536 // rows.steps, 2**20 // (rows.steps * rows.features)))
 
-        counterexamples, curves = [], []
-        for index, constraint in enumerate(constraints):
-            suspects = torch.cat([on_data.suspects[index], on_box.suspects[index]])
-            ends = step_ends(noise, constraint.feature, suspects, steps[constraint.feature])
-            starts = draw(max(16, samples // 32)).clamp(*box)
-            pairs = Search(constraint, native, noise, generator).run(starts, suspects, ends)
-            example = _confirm(pairs, constraint, native)
-            counterexamples += [] if example is None else [example]
-            curves.append(_trace(pilot_rows[:CURVES], constraint, example, noise))
 
-    def per_constraint(values: Any) -> Tensor:
-        return torch.tensor(list(values), dtype=torch.float64, device="cpu")
+def _report(exam: Examination, step: float | None, notes: list[str]) -> AuditReport:
+    rows, space, targets, native, noise = (
+        exam.rows,
+        exam.space,
+        exam.targets,
+        exam.native,
+        exam.noise,
+    )
+    steps = exam.steps(step)
+    tallies = exam.rates(targets, steps)
+    found = exam.search(tallies)
+    if step is None and (longer := exam.steps_over_jumps(found, steps)):
+        steps |= longer
+        again = [i for i, target in enumerate(targets) if target.constraint.feature in longer]
+        for index, both in zip(again, exam.rates([targets[i] for i in again], steps), strict=True):
+            tallies[index] = both
 
-    non_finite = noise.response.non_finite if native.non_finite is None else native.non_finite
+    examples, curves = [], []
+    through = exam.pilot_rows[: BRIEF_CURVES if exam.brief else CURVES]
+    for target, pairs in zip(targets, found, strict=True):
+        worst = confirm(pairs, target.constraint.sign, native)
+        if worst is not None:
+            examples.append(counterexample(target, *worst, rows, space, native.feed.dtype))
+        curves.append(trace(through, target, None if worst is None else worst[0], rows, noise))
+
+    on_rows, on_box = ([both[side] for both in tallies] for side in (0, 1))
+    tested = {t.constraint.feature: tally.tested for t, tally in zip(targets, on_rows, strict=True)}
+    notes += [
+        f"Feature {rows.name(feature)!r} is blank in {rows.count - count:,} rows, which its rate "
+        "leaves out."
+        for feature, count in tested.items()
+        if count < rows.count
+    ]
+    if noise.eps > SINGLE:
+        notes.append(
+            f"The outputs have half precision, so a drop below about {3 * noise.eps:.1%} of them "
+            "passes as rounding."
+        )
+    failed = noise.response.non_finite if native.non_finite is None else native.non_finite
+    low, high = space.decode(torch.stack([space.low, space.high]))[:, : rows.features]
     return AuditReport(
-        constraints=constraints,
+        constraints=tuple(target.constraint for target in targets),
         feature_names=rows.names,
         rows=rows.count,
-        samples=samples,
-        data_rate=per_constraint(on_data.violations) / rows.count,
-        box_rate=per_constraint(on_box.violations) / samples,
-        data_bound=per_constraint(
-            upper_bound(count, rows.count, CONFIDENCE) for count in on_data.violations
+        samples=exam.samples,
+        data_rate=_floats(t.violations / t.tested for t in on_rows),
+        box_rate=_floats(t.violations / t.tested for t in on_box),
+        data_bound=_floats(upper_bound(t.violations, t.tested, CONFIDENCE) for t in on_rows),
+        box_bound=_floats(upper_bound(t.violations, t.tested, CONFIDENCE) for t in on_box),
+        step=_floats(
+            _in_units(steps[t.constraint.feature].on_box[0], t.constraint.feature, space)
+            for t in targets
         ),
-        box_bound=per_constraint(
-            upper_bound(count, samples, CONFIDENCE) for count in on_box.violations
-        ),
-        step=per_constraint(steps[constraint.feature] for constraint in constraints),
-        box=(box.low, box.high),
-        counterexamples=counterexamples,
-        non_finite=None if non_finite is None else non_finite.to(native.dtype),
+        box=(low, high),
+        counterexamples=examples,
+        non_finite=None if failed is None else as_input(failed, rows, space, native.feed.dtype),
         notes=notes,
         curves=curves,
+        tested=_floats(t.tested for t in on_rows).long(),
     )
 
 
-def _usable_box(
-    box: Box, native: Response, features: list[int], rows: Rows
-) -> tuple[Box, list[str]]:
-    """`box` in the model's dtype, with room to move in every constrained feature."""
-    low, high = (native.representable(end).clone() for end in box)
-    for feature in (~(high - low).isfinite()).nonzero().flatten().tolist():
-        raise ValueError(f"the range of feature {rows.name(feature)!r} overflows {native.dtype}")
-    notes = []
-    for feature in features:
-        if low[feature] == high[feature]:
-            high[feature] += low[feature].abs().clamp(min=1)
-            notes.append(
-                f"Feature {rows.name(feature)!r} has one value, so it was audited from "
-                f"{low[feature]:.4g} to {high[feature]:.4g}; bounds= sets its range."
-            )
-    return Box(low, native.representable(high)), notes
+def _floats(values: Iterable[float]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.float64, device="cpu")
 
 
-def _least_noise(
-    model: Any, native: Response, box: Box, pilot: Tensor, generator: torch.Generator
-) -> Noise:
-    """The noise of the model, or of its float64 copy where that computes the same function."""
-    noise = Noise(native, box, pilot, generator)
-    outputs = native(pilot)
-    again = torch.cat([native(half) for half in pilot.chunk(2)])
-    eps = max(noise.eps, product_eps(native.dtype))
-    if not agree(outputs, again, max(eps, torch.finfo(torch.float32).eps)):
-        raise ValueError(
-            "model returned different outputs for the same rows; it must be deterministic and "
-            "treat each row alone (is dropout or batch norm in training mode?)"
-        )
-    twin = float64_response(model, native, pilot[:8])
-    if twin is None or not agree(outputs, twin(pilot), eps):
-        return noise
-    return Noise(twin, box, pilot, generator)
-
-
-def _confirm(pairs: Pairs, constraint: Constraint, native: Response) -> Counterexample | None:
-    """The worst of `pairs` that the model itself puts in the wrong order, called on it alone."""
-    output, feature, sign = constraint
-    if not len(pairs.drop):
-        return None
-    values = sign * native.along(pairs.points, feature, pairs.ends)[:, :, output]
-    for index in (values[:, 0] > values[:, 1]).nonzero().flatten().tolist():
-        inputs = pairs.points[index].repeat(2, 1)
-        inputs[:, feature] = pairs.ends[index]
-        y_low, y_high = native(inputs)[:, output].tolist()
-        if sign * (y_low - y_high) > 0:
-            x_low, x_high = inputs.to(native.dtype)
-            return Counterexample(output, feature, sign, x_low, x_high, y_low, y_high)
-    return None
-
-
-def _trace(
-    points: Tensor, constraint: Constraint, example: Counterexample | None, noise: Noise
-) -> Curves:
-    """What `plot` draws, so that the report need not hold on to the model."""
-    output, feature, sign = constraint
-    low, high = (end[feature].item() for end in noise.box)
-    positions = torch.linspace(low, high, CURVE_POINTS, dtype=torch.float64, device="cpu")
-    if example is not None:
-        pair = torch.stack([example.x_low, example.x_high]).double()
-        points = torch.cat([points, pair[:1]])
-        positions = torch.cat([positions, pair[:, feature]]).unique()
-    values = noise.response.along(points, feature, positions.expand(len(points), -1))[:, :, output]
-    share = positions.diff() / (high - low)
-    wrong = -sign * values.diff() > noise.tolerance(output, values[:, :-1], values[:, 1:], share)
-    return Curves(positions, values, wrong & (example is not None))
+def _in_units(step: float, feature: int, space: Space) -> float:
+    """Levels with gaps have no one distance, so the shortest stands for them."""
+    return step * space.tables[feature].diff().min().item() if feature in space.tables else step

@@ -12,81 +12,133 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from monofast.audit.noise import Noise
-from monofast.audit.response import Response
+from monofast.audit.noise import Noise, Pairs, of_output
 from monofast.audit.rows import uniform
-from monofast.spec import Constraint
+from monofast.audit.targets import Target
 
 CELLS = 32
 """Per segment. A zoom takes four cells and splits each in eight, so it keeps their points."""
 ZOOMS = 5
-ROUNDS = 24
+ROUNDS, BRIEF_ROUNDS = 24, 4
 CHILDREN = 16
 FINALISTS = 256
+KINKS = 8
 
 
-class Pairs(NamedTuple):
-    """Inputs that equal `points`, but for the searched feature, which takes the two `ends`."""
+class Lines(NamedTuple):
+    """Lines through `points`, each along its own `column`, on which one `output` is watched."""
 
     points: Tensor
-    ends: Tensor
-    drop: Tensor
-    tolerance: Tensor
+    column: Tensor
+    output: Tensor
 
-    @property
-    def score(self) -> Tensor:
-        """The drop where it is above the noise, and otherwise minus the slope."""
-        excess = self.drop - self.tolerance
-        score = excess.where(excess > 0, excess / (self.ends[:, 1] - self.ends[:, 0]))
-        return score.nan_to_num(-math.inf, neginf=-math.inf)
-
-    def take(self, index: Tensor) -> "Pairs":
-        return Pairs(*(field[index] for field in self))
-
-    def best(self, count: int) -> "Pairs":
-        return self.take(self.score.topk(min(count, len(self.drop))).indices)
+    def take(self, index: Tensor) -> "Lines":
+        return Lines(*(field[index] for field in self))
 
     @staticmethod
-    def join(parts: list["Pairs"]) -> "Pairs":
-        return Pairs(*(torch.cat(fields) for fields in zip(*parts, strict=True)))
+    def join(parts: list["Lines"]) -> "Lines":
+        return Lines(*(torch.cat(fields) for fields in zip(*parts, strict=True)))
+
+
+class Kinks(NamedTuple):
+    """Points near which some feature bends the output sharply, within `radius` of its range."""
+
+    points: Tensor
+    radius: float
+
+
+class Found(NamedTuple):
+    pairs: Pairs
+    """The pairs whose drop is not noise, worst first."""
+    promise: float
+    """How far the lowest slope fell short of the typical one, as a share of it."""
+
+
+def find_kinks(noise: Noise, targets: list[Target], start: Tensor, cells: int) -> Kinks:
+    """Sweeps all the constrained features at once, so that they share one fine grid.
+
+    The other features' slopes hide a narrow dip on this diagonal, but not the bend at its edges.
+    """
+    space = noise.space
+    columns = torch.cat([target.columns for target in targets]).unique()
+    columns = columns[~space.whole[columns] | (space.width[columns] >= cells)]
+
+    def at(index: Tensor) -> Tensor:
+        points = start.repeat(len(index), 1)
+        points[:, columns] = space.low[columns] + space.width[columns] * index[:, None] / cells
+        return space.round(points)
+
+    grid = torch.arange(cells + 1, dtype=torch.float64, device="cpu")
+    values = torch.cat([noise.response(at(part)) for part in grid.split(noise.response.batch_size)])
+    bend = (values.diff(n=2, dim=0).abs() / noise.magnitude.clamp(min=1e-300)).nan_to_num().amax(1)
+    return Kinks(at(grid[1 + bend.topk(KINKS).indices]), 2 / cells)
 
 
 class Search:
     """The search for one constraint."""
 
-    def __init__(
-        self, constraint: Constraint, native: Response, noise: Noise, generator: torch.Generator
-    ) -> None:
-        self.output, self.feature, self.sign = constraint
-        self.native, self.noise, self.generator = native, noise, generator
-        self.low, self.high = (end[self.feature].item() for end in noise.box)
+    def __init__(self, target: Target, noise: Noise, generator: torch.Generator) -> None:
+        self.target, self.noise, self.space, self.generator = target, noise, noise.space, generator
+        _, self.feature, self.sign = target.constraint
+        self.low, self.high = (
+            end[self.feature].item() for end in (self.space.low, self.space.high)
+        )
         self.width = self.high - self.low
 
-    def run(self, starts: Tensor, suspects: Tensor, suspect_ends: Tensor) -> Pairs:
-        """The pairs whose drop is not noise, worst first."""
+    def run(self, starts: Tensor, suspects: Pairs, kinks: Kinks | None = None) -> Found:
+        """Searches from `starts` and `suspects`; with `kinks`, also there, but only briefly."""
         lineages = 2 * max(2, len(starts) // 32)
-        points, spans = self._segments(starts, suspects)
-        found = [self._measure(suspects, suspect_ends), *self._explore(points, spans, lineages)]
+        lines, spans = self._segments(self._lines(starts), Lines(*suspects[:3]), kinks)
+        explored, slope = self._explore(lines, spans, lineages)
+        found = [self._measure(Lines(*suspects[:3]), suspects.ends), *explored]
         # Zoomed pairs crowd around few places, so half the lineages start from the first sweep.
         parents = Pairs.join([found[1].best(lineages // 2), Pairs.join(found).best(lineages // 2)])
-        climbed = self._climb(parents)
-        found += [climbed, *self._explore(climbed.points, self._whole_range(lineages), 4)]
-        pairs = Pairs.join(found).best(FINALISTS)
-        return pairs.take(self.noise.exceeds(self.output, self.feature, *pairs))
-
-    def _segments(self, starts: Tensor, suspects: Tensor) -> tuple[Tensor, Tensor]:
-        """Whole lines, short segments that tile the range evenly and by the data, and suspects."""
-        count = len(starts)
-        even = torch.linspace(self.low, self.high, count + 1, dtype=torch.float64, device="cpu")
-        by_data = starts[:, self.feature].sort().values[::2]
-        spans = [
-            self._whole_range(count),
-            even.unfold(0, 2, 1),
-            by_data.unfold(0, 2, 1),
-            self._window(suspects[:, self.feature], self.width / 128),
+        climbed = self._climb(parents, ROUNDS if kinks is None else BRIEF_ROUNDS)
+        last = Lines(*climbed[:3]), self._whole_range(lineages)
+        found += [
+            climbed,
+            *(self._explore(*last, 4)[0] if kinks is None else self._sweep(*last)[:1]),
         ]
-        shuffled = starts[uniform(self.generator, count).argsort()]
-        return torch.cat([starts, shuffled, shuffled[: len(spans[2])], suspects]), torch.cat(spans)
+        pairs = Pairs.join(found).best(FINALISTS if kinks is None else CHILDREN)
+        typical = slope[: len(starts)].where(slope[: len(starts)] < 1e300, torch.nan).nanmedian()
+        promise = ((typical + pairs.score[0]) / typical.abs()).nan_to_num().item()
+        return Found(pairs.take(self.noise.exceeds(pairs)), promise)
+
+    def _lines(self, points: Tensor) -> Lines:
+        """Gives the time steps turns. Half the lines watch their own step's output."""
+        columns, outputs = self.target.columns, self.target.outputs
+        turn = torch.arange(len(points), device="cpu")
+        step = watched = turn * 0
+        if len(columns) > 1:
+            draws = uniform(self.generator, 2, len(points))
+            step, watched = (draws[0] * len(columns)).long(), (draws[1] * len(outputs)).long()
+            watched = watched.where(turn % 2 == 1, step * len(outputs) // len(columns))
+        return Lines(points, columns[step], outputs[watched])
+
+    def _segments(
+        self, starts: Lines, suspects: Lines, kinks: Kinks | None
+    ) -> tuple[Lines, Tensor]:
+        """Whole lines, short segments that tile the range evenly and by the data, and suspects."""
+        count = len(starts.points)
+        even = torch.linspace(self.low, self.high, count + 1, dtype=torch.float64, device="cpu")
+        by_data = self._position(starts).nan_to_num(self.high).sort().values[::2].unfold(0, 2, 1)
+        whole_range = self._whole_range(count)
+        order = uniform(self.generator, count).argsort()
+        parts = [
+            (starts, whole_range),
+            (starts.take(order), even.unfold(0, 2, 1)),
+            (starts.take(order[: len(by_data)]), by_data),
+            (suspects, self._window(self._position(suspects), self.width / 128)),
+        ]
+        if kinks is not None:
+            lines = self._lines(kinks.points)
+            middle = self._position(lines).nan_to_num(self.high)
+            parts.append((lines, self._window(middle, kinks.radius * self.width)))
+        return Lines.join([lines for lines, _ in parts]), torch.cat([spans for _, spans in parts])
+
+    @staticmethod
+    def _position(lines: Lines) -> Tensor:
+        return lines.points.gather(1, lines.column[:, None])[:, 0]
 
     def _whole_range(self, count: int) -> Tensor:
         """Spans that overhang the range by one cell, each with its grid in another place."""
@@ -94,46 +146,51 @@ class Search:
         middle = (self.low + self.high) / 2 + cell * (uniform(self.generator, count) - 0.5)
         return self._window(middle, cell * CELLS / 2)
 
-    @staticmethod
-    def _window(middle: Tensor, radius: Tensor | float) -> Tensor:
+    def _window(self, middle: Tensor, radius: Tensor | float) -> Tensor:
+        if self.space.has_levels(self.feature):  # a shorter one may hold a single level
+            radius = torch.as_tensor(radius, dtype=torch.float64, device="cpu").clamp(min=1)
         return torch.stack([middle - radius, middle + radius], dim=1)
 
-    def _explore(self, points: Tensor, spans: Tensor, keep: int) -> list[Pairs]:
-        """Sweeps the segments, then zooms in on the `keep` lowest slopes and deepest notches."""
-        pairs, grid, slope = self._sweep(points, spans)
+    def _explore(self, lines: Lines, spans: Tensor, keep: int) -> tuple[list[Pairs], Tensor]:
+        """Sweeps the segments, then zooms in on the `keep` lowest slopes and deepest notches.
+
+        Returns the best pair of each sweep of each segment, and the first sweep's slopes.
+        """
+        pairs, grid, first = self._sweep(lines, spans)
         found = [pairs]
-        notch = slope[:, :-2].minimum(slope[:, 2:]) - slope[:, 1:-1]
+        if self.space.has_levels(self.feature) and self.width < CELLS:
+            return found, first  # a whole line has met every level
+        notch = first[:, :-2].minimum(first[:, 2:]) - first[:, 1:-1]
         depth, notch_cell = notch.nan_to_num(-math.inf, posinf=-math.inf).max(1)
-        lowest, lowest_cell = slope.min(1)
+        lowest, lowest_cell = first.min(1)
         notched, low = depth.topk(keep).indices, lowest.topk(keep, largest=False).indices
-        lines, cell = (
+        chosen, cell = (
             torch.cat([notched, low]),
             torch.cat([notch_cell[notched] + 1, lowest_cell[low]]),
         )
-        points, grid = points[lines], grid[lines]
+        lines, grid = Lines(*pairs[:3]).take(chosen), grid[chosen]
         for _ in range(ZOOMS):
             middle = grid.gather(1, cell[:, None])[:, 0]
-            pairs, grid, slope = self._sweep(
-                points, self._window(middle, 2 * (grid[:, 1] - grid[:, 0]))
-            )
+            spans = self._window(middle, 2 * (grid[:, 1] - grid[:, 0]))
+            pairs, grid, slope = self._sweep(lines, spans)
             found.append(pairs)
             cell = slope.argmin(1)
-        return found
+        return found, first
 
-    def _sweep(self, points: Tensor, spans: Tensor) -> tuple[Pairs, Tensor, Tensor]:
+    def _sweep(self, lines: Lines, spans: Tensor) -> tuple[Pairs, Tensor, Tensor]:
         """The best pair of each segment, its grid, and an upper bound on each cell's slope."""
         shares = torch.linspace(0, 1, CELLS + 1, dtype=torch.float64, device="cpu")
         grid = spans[:, :1].lerp(spans[:, 1:], shares)
-        positions = self.native.representable(grid.clamp(self.low, self.high))
-        values = self._signed(points, positions)
-        gaps = positions.diff()
-        noise = self.noise.tolerance(self.output, values[:, :-1], values[:, 1:], gaps / self.width)
-        slope = ((values.diff() + noise) / gaps).where(gaps > 0, math.inf)
+        positions = self.space.round_column(grid.clamp(self.low, self.high), self.feature)
+        lines, values = self._signed(lines, positions)
+        gaps, before, after = positions.diff(), values[:, :-1], values[:, 1:]
+        noise = self.noise.tolerance(lines.output[:, None], before, after, gaps / self.width)
+        slope = ((after - before + noise) / gaps).where(gaps > 0, math.inf)
         slope = slope.nan_to_num(math.inf, posinf=math.inf)
 
         def pairs_at(first: Tensor, second: Tensor) -> Pairs:
             index = torch.stack([first, second], dim=1)
-            return self._pairs(points, positions.gather(1, index), values.gather(1, index))
+            return self._pairs(lines, positions.gather(1, index), values.gather(1, index))
 
         peak, peak_at = values.nan_to_num(-math.inf).cummax(1)
         trough = (peak - values).nan_to_num(-math.inf).argmax(1)
@@ -141,20 +198,26 @@ class Search:
         cell = slope.argmin(1)
         return self._best_of([deepest, pairs_at(cell, cell + 1)]), grid, slope
 
-    def _climb(self, parents: Pairs) -> Pairs:
+    def _climb(self, parents: Pairs, rounds: int) -> Pairs:
         """Replaces each pair by the best of its mutations, round after round."""
-        low, high = self.noise.box
-        count, features = len(parents.drop) * CHILDREN, len(low)
-        for _ in range(ROUNDS):
+        low, high, width = self.space.low, self.space.high, self.space.width
+        count, columns = len(parents.drop) * CHILDREN, len(low)
+        lineage = torch.arange(count, device="cpu") % len(parents.drop)
+        for _ in range(rounds):
             # Each child has its own reach, and changes between one feature and all of them.
             reach = 2 * 1000 ** -uniform(self.generator, count, 1)
-            chance = features ** -uniform(self.generator, count, 1)
-            moved = uniform(self.generator, count, features) < chance
-            jump = moved * reach * (2 * uniform(self.generator, count, features) - 1) * (high - low)
-            points = (parents.points.repeat(CHILDREN, 1) + jump).clamp(low, high)
-            ends = parents.ends.repeat(CHILDREN, 1) + jump[:, self.feature, None]
+            chance = columns ** -uniform(self.generator, count, 1)
+            moved = uniform(self.generator, count, columns) < chance
+            stride = reach * width
+            if self.space.whole.any():  # a shorter stride would round back to the same level
+                stride = stride.maximum(self.space.whole)
+            jump = moved * stride * (2 * uniform(self.generator, count, columns) - 1)
+            children = parents.take(lineage)
+            points = self.space.round((children.points + jump).clamp(low, high))
+            ends = children.ends + jump.gather(1, children.column[:, None])
             ends += ends.diff() * (uniform(self.generator, count, 2) - 0.5) * reach.sqrt()
-            children = self._measure(points, ends.sort().values.clamp(self.low, self.high))
+            ends = ends.sort().values.clamp(self.low, self.high)
+            children = self._measure(Lines(points, children.column, children.output), ends)
             parents = self._best_of([parents, children])
         return parents
 
@@ -166,16 +229,26 @@ class Search:
         winner = pairs.score.view(-1, lineages).argmax(0)
         return pairs.take(winner * lineages + torch.arange(lineages, device="cpu"))
 
-    def _measure(self, points: Tensor, ends: Tensor) -> Pairs:
-        points, ends = self.native.representable(points), self.native.representable(ends)
-        return self._pairs(points, ends, self._signed(points, ends))
+    def _measure(self, lines: Lines, ends: Tensor) -> Pairs:
+        ends = self.space.round_column(ends, self.feature)
+        lines, values = self._signed(lines, ends)
+        return self._pairs(lines, ends, values)
 
-    def _pairs(self, points: Tensor, ends: Tensor, values: Tensor) -> Pairs:
+    def _pairs(self, lines: Lines, ends: Tensor, values: Tensor) -> Pairs:
         before, after = values.unbind(1)
         share = (ends[:, 1] - ends[:, 0]) / self.width
-        tolerance = self.noise.tolerance(self.output, before, after, share)
-        return Pairs(points, ends, (before - after).where(share > 0, torch.nan), tolerance)
+        tolerance = self.noise.tolerance(lines.output, before, after, share)
+        return Pairs(*lines, ends, (before - after).where(share > 0, torch.nan), tolerance)
 
-    def _signed(self, points: Tensor, positions: Tensor) -> Tensor:
-        outputs = self.noise.response.along(points, self.feature, positions)
-        return self.sign * outputs[:, :, self.output]
+    def _signed(self, lines: Lines, positions: Tensor) -> tuple[Lines, Tensor]:
+        """The watched output, times the sign. A line turns to another step's output that drops."""
+        values = self.sign * self.noise.response.along(lines.points, lines.column, positions)
+        outputs = self.target.outputs
+        if len(outputs) > 1:
+            own = values[:, :, outputs]
+            peak = own.cummax(1).values
+            share = (positions[:, -1:] - positions[:, :1])[..., None] / self.width
+            excess = peak - own - self.noise.tolerance(outputs, peak, own, share)
+            most, step = excess.nan_to_num().amax(1).max(1)
+            lines = lines._replace(output=outputs[step].where(most > 0, lines.output))
+        return lines, of_output(values, lines.output)

@@ -139,3 +139,25 @@ def test_a_switch_network_with_the_wrong_sign_does():
     report = audit(network, [1, 1, 0], rows(), samples=1024)
     assert_genuine(network, report)
     assert [example.feature for example in report.counterexamples] == [1]
+
+
+@pytest.mark.parametrize("unit", [1 / 32, 1 / 256])
+@pytest.mark.parametrize("where", [0.0, 0.7])
+def test_exact_fractions_that_fit_half_precision_hide_no_drop(unit, where):
+    def score(x):
+        return 4 + unit * ((100 * x[:, 1]).round() - 1.0 * ((x[:, 0] > 0.5) & (x[:, 2] >= where)))
+
+    report = audit(score, {0: 1}, rows(dtype=torch.float64), samples=1024)
+    assert report.counterexamples[0].drop == unit
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_half_precision_inside_a_full_precision_callable_raises_no_alarm(dtype):
+    network = Cancelling(2, 16).to(dtype)
+
+    def model(x):
+        return 0.37 * network(x.to(dtype)).float()
+
+    report = audit(model, [1, 1, 0], rows(), samples=2048)
+    assert report.ok, report
+    assert not audit(model, [-1, 1, 0], rows(), samples=2048).ok

@@ -66,7 +66,7 @@ def test_lightgbm_passes_with_its_constraint_and_fails_without():
             assert_genuine(lambda pair, booster=booster: booster.predict(pair.numpy()), report)
 
 
-def test_a_module_is_audited_as_deployed_and_nothing_is_changed():
+def test_a_module_is_audited_eval_mode_and_nothing_is_changed():
     model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
     model(rows())
     state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
@@ -182,8 +182,8 @@ def first(x):
         (object(), rows(), {}, "model must be callable"),
         (first, torch.zeros(0, 3), {}, r"x must be \[rows, features\]"),
         (first, torch.zeros(3), {}, r"x must be \[rows, features\]"),
-        (first, [[0, 1], [2, np.nan]], {}, "x holds nan in row 1, feature 1"),
-        (first, pd.DataFrame({"a": pd.array([1, None])}), {}, "nan in row 1, feature 'a'"),
+        (first, [[0, 1], [2, np.inf]], {}, "x holds inf in row 1, feature 1"),
+        (first, pd.DataFrame({"a": [np.nan, np.nan]}), {}, "'a' has a sign, but is blank"),
         (first, pd.DataFrame({"a": [1], "b": ["red"]}), {}, "column 'b' of x must hold real"),
         (first, rows(), {"bounds": (1, 0)}, "low <= high"),
         (first, rows(), {"bounds": (0, [1, 1])}, r"bounds must be \(low, high\)"),
@@ -200,3 +200,13 @@ def first(x):
 def test_bad_input_is_named(model, x, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         audit(model, {0: 1}, x, **options)
+
+
+def test_a_report_pickled_without_the_newer_fields_opens():
+    report = quick(lambda x: -x[:, 0], {0: 1}, rows())
+    text = str(report)
+    del report.__dict__["tested"]
+    for name in ("pair", "values", "time", "output_time"):
+        del report.counterexamples[0].__dict__[name]
+    opened = pickle.loads(pickle.dumps(report))
+    assert str(opened) == text and opened.tested.tolist() == [500]
