@@ -20,15 +20,16 @@ from monofast.audit.precision import (
 from monofast.audit.rates import Tally, scan
 from monofast.audit.response import Response
 from monofast.audit.rows import Rows
-from monofast.audit.search import Found, Search, find_kinks
+from monofast.audit.search import ROUNDS, Found, Search, find_kinks
 from monofast.audit.space import Space
 from monofast.audit.steps import Steps, default_steps, given_steps, step_over_jumps
 from monofast.audit.targets import Target
 
 PILOT_POINTS = 512
 SAMPLES, FEWEST_SAMPLES = 16384, 256
+FEWEST_ROUNDS = 4
 FULL_SHARES = 16
-"""Up to this many constraints get the default budget each. More of them share that total, since
+"""Up to this many features get the default budget each. More of them share that total, since
 each evaluation costs time in proportion to the features."""
 SECOND_LOOKS = 6
 """Of the constraints that a brief search leaves clean, this many also get the full search."""
@@ -50,7 +51,7 @@ class Examination:
         self.native, self.rows, self.space, self.targets = native, rows, space, targets
         self.generator = generator
         self._by_feature = {target.constraint.feature: target for target in targets}
-        self.brief = samples is None and len(targets) > FULL_SHARES
+        self.brief = samples is None and len(self._by_feature) > FULL_SHARES
         self._full = SAMPLES if samples is None else samples
         # A series is stepped once for each of its time steps.
         self.samples = samples or _share(SAMPLES // rows.steps, len(self._by_feature))
@@ -123,10 +124,11 @@ class Examination:
 
         if not self.brief:
             return [in_full(index).pairs for index in range(len(self.targets))]
-        shared = starts(_share(SAMPLES, len(self.targets)))
-        kinks = find_kinks(self.noise, self.targets, shared[0], SAMPLES)
+        shared = starts(_share(SAMPLES, len(self._by_feature)))
+        rounds = max(FEWEST_ROUNDS, ROUNDS * FULL_SHARES // len(self._by_feature))
+        kinks = find_kinks(self.noise, self.targets, shared[-1], SAMPLES)
         found = [
-            Search(target, self.noise, self.generator).run(shared, own.best(8), kinks)
+            Search(target, self.noise, self.generator).run(shared, own.best(8), kinks, rounds)
             for target, own in zip(self.targets, suspects, strict=True)
         ]
         clean = [index for index, result in enumerate(found) if not len(result.pairs.drop)]
@@ -135,16 +137,16 @@ class Examination:
         return [result.pairs for result in found]
 
     def steps_over_jumps(self, found: list[Pairs], steps: dict[int, Steps]) -> dict[int, Steps]:
-        """New steps for the features whose wrong-way jumps the given `steps` are too short for."""
-        longer: dict[int, Steps] = {}
+        """New steps for the features whose wrong-way jumps the given `steps` do not show."""
+        better: dict[int, Steps] = {}
         for target, pairs in zip(self.targets, found, strict=True):
             feature = target.constraint.feature
-            old = longer.get(feature, steps[feature])
+            old = better.get(feature, steps[feature])
             if len(pairs.drop) and not old.over_jumps:
                 step = step_over_jumps(self.noise, target, self.pilot, pairs, old.on_box[0])
                 if step is not None:
-                    longer[feature] = Steps([step, *old.on_box], [step, *old.on_rows], True)
-        return longer
+                    better[feature] = Steps([step, *old.on_box], [step, *old.on_rows], True)
+        return better
 
 
 def _share(samples: int, among: int) -> int:

@@ -19,9 +19,10 @@ from monofast.audit.rows import Rows, to_float64
 MAX_COPIED_PARAMETERS = 50_000_000  # 400 MB in float64
 
 _ABOUT_COLUMNS = re.compile(r"column|feature|field|\bnames?\b|\border\b|schema", re.IGNORECASE)
-_ABOUT_TABLES = re.compile(
-    r"DataFrame|Series|Table|[Aa]rray|[Tt]ensor|[Nn]um[Pp]y|slice|Ellipsis|Index must"
+_ABOUT_ARRAYS = re.compile(
+    r"array|tensor|numpy|determine the shape|many dimensions|coerce|truth value", re.IGNORECASE
 )
+_ABOUT_FRAMES = re.compile(r"DataFrame|Series|Table|slice|Ellipsis|Index must")
 _ABOUT_DTYPES = re.compile(r"dtype|scalar type|bool|object|\bcast|ufunc|NAType|\bLong\b")
 
 
@@ -46,7 +47,7 @@ def find_feed(model: Any, rows: Rows, trial: Tensor) -> Feed:
     if isinstance(model, nn.Module) and rows.numeric:
         feed = _first_that_works(_bare_feeds(model, rows), trial)
     elif rows.frame is not None:
-        feed = _frame_feed(model, rows, trial, fitted)
+        feed = _frame_feed(model, rows, trial)
     elif fitted is not None and len(fitted) == rows.features and len(rows.row_shape) == 1:
         feed = _first_that_works(
             [*_named_feeds(model, rows, fitted), *_bare_feeds(model, rows)], trial
@@ -133,7 +134,7 @@ def _first_that_works(feeds: list[Feed], trial: Tensor) -> Feed:
     raise errors[0]
 
 
-def _frame_feed(model: Any, rows: Rows, trial: Tensor, fitted: list[Any] | None) -> Feed:
+def _frame_feed(model: Any, rows: Rows, trial: Tensor) -> Feed:
     """Frames like `x`, unless the model's error shows that it takes floats or no frames at all."""
     frame = rows.frame
     assert frame is not None
@@ -142,7 +143,7 @@ def _frame_feed(model: Any, rows: Rows, trial: Tensor, fitted: list[Any] | None)
     try:
         returned = feed.call(trial.clone())
     except Exception as error:
-        takes_no_frames = fitted is None and _takes_no_frames(error, frame.names)
+        takes_no_frames = _takes_no_frames(error, frame.names)
         others = []
         if isinstance(error, (TypeError, RuntimeError)) and _ABOUT_DTYPES.search(str(error)):
             others.append(_feed(lambda x: model(frame.build_floats(x.numpy())), rows, rows.dtype))
@@ -158,11 +159,10 @@ def _frame_feed(model: Any, rows: Rows, trial: Tensor, fitted: list[Any] | None)
                 f"numbers, got {rows.columns[feature].description}; encode the column, or pass a "
                 "function that takes the frame"
             ) from error
-        add_note(
-            error,
-            "The audit gave the model rows of x, as a frame with x's columns. If the model takes "
-            "arrays only, pass x.to_numpy() and feature_names=.",
-        )
+        note = "The audit gave the model rows of x, as a frame with x's columns and dtypes."
+        if not isinstance(error, KeyError) and not _ABOUT_COLUMNS.search(str(error)):
+            note += " If the model takes arrays only, pass x.to_numpy() and feature_names=."
+        add_note(error, note)
         raise
     if rows.numeric and hasattr(returned, "shape") and returned.shape[:1] != (len(trial),):
         with contextlib.suppress(Exception):  # a loop over a frame runs over its columns
@@ -184,7 +184,10 @@ def _takes_no_frames(error: Exception, names: list[Any]) -> bool:
     if isinstance(error, AssertionError) and not text:
         text = traceback.extract_tb(error.__traceback__)[-1].line or ""
     named = any(repr(name) in text for name in names if isinstance(name, str) and name != "input")
-    return bool(_ABOUT_TABLES.search(text)) and not named and not _ABOUT_COLUMNS.search(text)
+    if named or _ABOUT_COLUMNS.search(text):
+        return False
+    wrong_type = isinstance(error, TypeError) and _ABOUT_FRAMES.search(text)
+    return bool(wrong_type or _ABOUT_ARRAYS.search(text))
 
 
 def _check_column_order(model: Any, rows: Rows, fitted: list[Any], feed: Feed) -> None:

@@ -1,6 +1,7 @@
 """Turns the rows of a data frame into numbers, and numbers back into frames just like it."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -45,15 +46,25 @@ class PandasFrame:
         self._type, self._header = type(frame), frame.columns
         self.names, self.count = list(frame.columns), len(frame)
         self.codecs = [_pandas_codec(series) for _, series in frame.items()]
-        dtypes = list(frame.dtypes)
-        plain = all(isinstance(d, np.dtype) and d.kind == "f" and d == dtypes[0] for d in dtypes)
-        self._block = dtypes[0] if dtypes and plain else None
+        # Columns of one NumPy dtype are written as a block, since each write has a fixed cost.
+        self._blocks: dict[Any, list[int]] = {}
+        self._others: list[int] = []
+        for index, dtype in enumerate(frame.dtypes):
+            plain = isinstance(dtype, np.dtype) and self.codecs[index].column.numeric
+            (self._blocks.setdefault(dtype, []) if plain else self._others).append(index)
+        self._order = np.argsort([*chain(*self._blocks.values()), *self._others])
 
     def build(self, values: np.ndarray) -> Any:
-        if self._block is not None:
-            return self.build_floats(values.astype(self._block))
-        written = (codec.write(v) for codec, v in zip(self.codecs, values.T, strict=True))
-        frame = self._type(dict(enumerate(written)))
+        import pandas as pd  # type: ignore[import-untyped, import-not-found, unused-ignore]
+
+        if len(self._blocks) == 1 and not self._others:
+            return self.build_floats(values.astype(next(iter(self._blocks))))
+        parts = [pd.DataFrame(values[:, at].astype(dtype)) for dtype, at in self._blocks.items()]
+        if self._others:
+            parts.append(
+                pd.DataFrame({i: self.codecs[i].write(values[:, i]) for i in self._others})
+            )
+        frame = self._type(pd.concat(parts, axis=1, ignore_index=True).take(self._order, axis=1))
         frame.columns = self._header
         return frame
 
@@ -76,8 +87,6 @@ def _pandas_codec(series: Any) -> Codec:
         plain = np.dtype(getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)))
 
         def write(values: np.ndarray) -> Any:
-            if isinstance(dtype, np.dtype):
-                return values.astype(dtype)
             if isinstance(dtype, pd.SparseDtype):
                 return pd.array(values.astype(plain), dtype=dtype)
             array = pd.array(np.nan_to_num(values).astype(plain), dtype=dtype)
@@ -120,7 +129,7 @@ class NarwhalsFrame:
     def build(self, values: np.ndarray) -> Any:
         written = (codec.write(v) for codec, v in zip(self.codecs, values.T, strict=True))
         # Wrapped columns would reach polars by way of Arrow, where an Enum loses its type.
-        return self._join([column.to_native() for column in written])
+        return self._join([c if isinstance(c, np.ndarray) else c.to_native() for c in written])
 
     def build_floats(self, values: np.ndarray) -> Any:
         return self._join(list(values.T.copy()))
@@ -137,18 +146,27 @@ def _narwhals_codec(series: Any) -> Codec:
     numeric = dtype.is_float() or dtype.is_integer() or dtype == nw.Boolean
     if numeric and (dtype.is_float() or _exact((filled := series.drop_nulls()).to_numpy())):
         plain = (series if dtype.is_float() else filled)[:0].to_numpy().dtype
-        # These libraries tell NaN from null, so a float column keeps the blank that it uses.
         nullable = series.null_count() > 0
+        keeps_nan = dtype.is_float() and bool(series.drop_nulls().is_nan().any())
+
+        def read(index: Any) -> np.ndarray:
+            """These libraries tell NaN from null, so NaN's sign keeps the two blanks apart."""
+            cells = series[index]
+            values = cells.cast(nw.Float64).to_numpy()
+            if nullable and keeps_nan:
+                blanks = np.where(cells.is_null().to_numpy(), np.nan, -np.nan)
+                return np.where(np.isnan(values), blanks, values)
+            return values
 
         def write(values: np.ndarray) -> Any:
-            blank = np.isnan(values) & nullable
+            if not nullable:
+                return values.astype(plain)
+            blank = np.isnan(values) & ~(np.signbit(values) & keeps_nan)
             cells = np.where(blank, 0, values).astype(plain)
             written = nw.new_series(series.name, cells, backend=backend).cast(dtype)
             return written.scatter(np.flatnonzero(blank).tolist(), None) if blank.any() else written
 
-        return Codec(
-            numeric_column(plain), lambda index: series[index].cast(nw.Float64).to_numpy(), write
-        )
+        return Codec(numeric_column(plain), read, write)
     if dtype == nw.Enum:
         labels = list(dtype.categories)
         levels = nw.new_series(series.name, [*labels, None], dtype, backend=backend)

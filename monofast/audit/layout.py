@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from monofast.audit.feed import find_feed
 from monofast.audit.precision import SINGLE, agree, known_eps, suspected_eps
 from monofast.audit.response import Response
-from monofast.audit.rows import Rows
+from monofast.audit.rows import Rows, to_float64, uniform
 
 PROBE_SERIES = 37
 
@@ -93,31 +93,44 @@ def _compare_layouts(
     except Exception:  # it takes no flat rows; if it takes no series either, that error is raised
         return False, []
     try:
-        returned = find_feed(model, rows.as_series(), trial).call(trial.clone())
-        whole = torch.as_tensor(returned).detach().cpu().double()
+        feed = find_feed(model, rows.as_series(), trial)
+        whole = to_float64(feed.call(trial.clone())).clone()
     except Exception:
         return True, []
-    per_step = whole.numel() == by_row.numel()
-    if per_step and agree(by_row, whole.reshape(by_row.shape), max(eps, SINGLE)):
-        return True, []
-    if whole.shape[:1] != (len(trial),) or _indexes_features(whole, by_row, rows, row_output, eps):
+    steps = trial.view(len(trial), -1, rows.features)
+    others = flat[uniform(torch.Generator().manual_seed(0), len(flat)).argsort()].view_as(steps)
+
+    def changes_unless(kept: Tensor) -> Tensor:
+        """Which outputs change when the steps that are not `kept` do. The shape stays, and so
+        does the rounding, which lets a weak link between steps show.
+        """
+        again = to_float64(feed.call(steps.where(kept[..., None], others).flatten(1)))
+        return (again - whole).abs() > 4 * eps * whole.abs().nan_to_num().max()
+
+    if whole.numel() == by_row.numel() and agree(
+        by_row, whole.reshape(by_row.shape), max(eps, SINGLE)
+    ):
+        kept = uniform(torch.Generator().manual_seed(1), *steps.shape[:2]) < 0.5
+        if not changes_unless(kept).reshape(by_row.shape)[kept.flatten()].any():
+            return True, []
+    # x[:, 0] picks a feature of rows but a step of series, and so leaves the features' axis.
+    keeps_features = whole.shape[-1:] == (rows.features,) and 1 < rows.features != by_row.shape[1]
+    if keeps_features and rows.shape[1] == rows.features:  # the axis that is left may be time
+        longer = _on_longer(model, rows, trial, 1)
+        keeps_features = longer is not None and longer.numel() == whole.numel()
+    # net(x)[:, k] picks an output of rows, but one step of series, with all of its outputs.
+    picks_output, length = False, rows.shape[1]
+    if not row_output and whole.shape[:-1] == (len(trial), *rows.shape[2:-1]):
+        time = torch.arange(steps.shape[1], device="cpu") * length // steps.shape[1]
+        outputs = by_row.view(-1, *rows.shape[1:-1])
+        picks_output = any(
+            agree(outputs[:, k], whole[..., k], max(eps, SINGLE))
+            and not changes_unless(time == k).any()
+            for k in range(min(whole.shape[-1], length - 1))
+        )
+    if whole.shape[:1] != (len(trial),) or keeps_features or picks_output:
         return True, ["x was read row by row; pass sequence=True if the model reads series."]
     return False, ["x was read as series; pass sequence=False if the model reads single rows."]
-
-
-def _indexes_features(
-    whole: Tensor, by_row: Tensor, rows: Rows, row_output: tuple[int, ...], eps: float
-) -> bool:
-    """Whether a model that takes both layouts was written for rows, and so misreads a series."""
-    if rows.features > 1 and whole.shape[-1] == rows.features != by_row.shape[1]:
-        return True  # x[:, 0] picks a step, and leaves the features' axis in the result
-    if whole.ndim != len(rows.shape) - 1 or row_output:
-        return False
-    # net(x)[:, k] picks output k of a row, and step k of a series.
-    steps = by_row.view(len(whole), *rows.shape[1:-1])
-    picks = range(min(whole.shape[-1], steps.shape[1] - 1))
-    same_shape = whole.shape[:-1] == steps[:, 0].shape
-    return same_shape and any(agree(steps[:, k], whole[..., k], max(eps, SINGLE)) for k in picks)
 
 
 def _reads_time_last(model: Any, series: Rows, trial: Tensor) -> bool:
@@ -134,18 +147,22 @@ def _reads_time_last(model: Any, series: Rows, trial: Tensor) -> bool:
             if isinstance(module, nn.Conv1d):
                 hooks.enter_context(module.register_forward_pre_hook(watch))
         outputs = Response(feed, len(trial), series=True)(trial)
-    if any(convolved) and (series.steps != series.features or not x.equal(x.mT)):
+    if any(convolved):
         return True
 
-    def on_longer(axis: int) -> Tensor | None:
-        longer, rows = torch.cat([x, x.roll(1, 0)], axis), series.as_series()
-        rows.row_shape = tuple(longer.shape[1:])
-        values = longer.flatten(1)
-        try:
-            return Response(find_feed(model, rows, values), len(x), series=True)(values)
-        except Exception:
-            return None
-
-    if on_longer(1) is not None or (wider := on_longer(2)) is None:
+    if _on_longer(model, series, trial, 1) is not None:
         return False
-    return wider.shape != outputs.shape or not agree(outputs, wider, SINGLE)
+    wider = _on_longer(model, series, trial, 2)
+    return wider is not None and (wider.shape != outputs.shape or not agree(outputs, wider, SINGLE))
+
+
+def _on_longer(model: Any, rows: Rows, trial: Tensor, axis: int) -> Tensor | None:
+    """The flattened outputs for `trial` at twice the length in `axis`, if the model takes that."""
+    series = rows.as_series()
+    x = trial.view(len(trial), *series.row_shape)
+    longer = torch.cat([x, x.roll(1, 0)], axis)
+    series.row_shape, values = tuple(longer.shape[1:]), longer.flatten(1)
+    try:
+        return Response(find_feed(model, series, values), len(x), series=True)(values)
+    except Exception:
+        return None

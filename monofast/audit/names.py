@@ -15,7 +15,8 @@ def fitted_names(model: Any) -> list[Any] | None:
     # scikit-learn, CatBoost, and the boosters of XGBoost and LightGBM, in that order.
     for attribute in ("feature_names_in_", "feature_names_", "feature_names", "feature_name"):
         names = getattr(owner, attribute, None)
-        names = names() if callable(names) else names
+        if callable(names):
+            names = names() if type(owner).__name__ == "Booster" else None
         if names is not None and not isinstance(names, str) and hasattr(names, "__len__"):
             names = [str(name) if isinstance(name, str) else name for name in names]
             made_up = [f"Column_{index}" for index in range(len(names))]  # LightGBM, for an array

@@ -1,5 +1,6 @@
 """Finds the precision that a model computes in, which may be lower than that of its outputs."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -39,10 +40,12 @@ def known_eps(response: Response, outputs: Tensor, features: list[int]) -> float
 
 def suspected_eps(response: Response, points: Tensor, outputs: Tensor) -> float:
     """The spacing of a reduced precision that the model seems to use inside, or 0."""
-    with _Products() as products:
+    products = _Products()
+    with contextlib.suppress(Exception), products:  # a compiled model may refuse to be watched
         response(points[:8])
-    fitting = [t for t in (torch.bfloat16, torch.float16) if _were_rounded_to(t, outputs)]
-    return max([products.eps, *(torch.finfo(dtype).eps for dtype in fitting)])
+    halves = (torch.bfloat16, torch.float16)
+    used = [t for t in halves if t in products.dtypes or _were_rounded_to(t, outputs)]
+    return max([0, *map(product_eps, set(products.dtypes)), *(torch.finfo(t).eps for t in used)])
 
 
 def product_eps(dtype: torch.dtype) -> float:
@@ -54,17 +57,17 @@ def product_eps(dtype: torch.dtype) -> float:
 
 
 class _Products(TorchFunctionMode):
-    """Records the coarsest rounding of the matrix products that run inside it."""
+    """Records the dtypes of the matrix products that run inside it."""
 
-    eps = 0.0
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: list[torch.dtype] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple) and result else result
         if getattr(func, "__name__", "") in _PRODUCTS and isinstance(first, Tensor):
-            if first.dtype in (torch.bfloat16, torch.float16):
-                self.eps = max(self.eps, torch.finfo(first.dtype).eps)
-            self.eps = max(self.eps, product_eps(first.dtype))
+            self.dtypes.append(first.dtype)
         return result
 
 

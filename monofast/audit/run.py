@@ -59,7 +59,7 @@ def audit(
             audit calls it both ways to find out.
         samples: The number of box points. The search grows with it, to about six times as many
             evaluations per constraint. The default is 16384, or fewer for series and for more
-            than 16 constraints.
+            than 16 constrained features.
         step: The step behind the rates, as a share of each feature's range; by default, one that
             suits the feature and the model.
         batch_size: The most rows in one call of the model.
@@ -118,9 +118,9 @@ def _report(exam: Examination, step: float | None, notes: list[str]) -> AuditRep
     steps = exam.steps(step)
     tallies = exam.rates(targets, steps)
     found = exam.search(tallies)
-    if step is None and (longer := exam.steps_over_jumps(found, steps)):
-        steps |= longer
-        again = [i for i, target in enumerate(targets) if target.constraint.feature in longer]
+    if step is None and (better := exam.steps_over_jumps(found, steps)):
+        steps |= better
+        again = [i for i, target in enumerate(targets) if target.constraint.feature in better]
         for index, both in zip(again, exam.rates([targets[i] for i in again], steps), strict=True):
             tallies[index] = both
 

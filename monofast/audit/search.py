@@ -19,7 +19,7 @@ from monofast.audit.targets import Target
 CELLS = 32
 """Per segment. A zoom takes four cells and splits each in eight, so it keeps their points."""
 ZOOMS = 5
-ROUNDS, BRIEF_ROUNDS = 24, 4
+ROUNDS = 24
 CHILDREN = 16
 FINALISTS = 256
 KINKS = 8
@@ -85,15 +85,17 @@ class Search:
         )
         self.width = self.high - self.low
 
-    def run(self, starts: Tensor, suspects: Pairs, kinks: Kinks | None = None) -> Found:
-        """Searches from `starts` and `suspects`; with `kinks`, also there, but only briefly."""
+    def run(
+        self, starts: Tensor, suspects: Pairs, kinks: Kinks | None = None, rounds: int = ROUNDS
+    ) -> Found:
+        """Searches from `starts` and `suspects`; a brief search has `kinks`, and zooms in once."""
         lineages = 2 * max(2, len(starts) // 32)
         lines, spans = self._segments(self._lines(starts), Lines(*suspects[:3]), kinks)
         explored, slope = self._explore(lines, spans, lineages)
         found = [self._measure(Lines(*suspects[:3]), suspects.ends), *explored]
         # Zoomed pairs crowd around few places, so half the lineages start from the first sweep.
         parents = Pairs.join([found[1].best(lineages // 2), Pairs.join(found).best(lineages // 2)])
-        climbed = self._climb(parents, ROUNDS if kinks is None else BRIEF_ROUNDS)
+        climbed = self._climb(parents, rounds)
         last = Lines(*climbed[:3]), self._whole_range(lineages)
         found += [
             climbed,

@@ -32,6 +32,10 @@ class Space:
             dtype: torch.tensor([own == dtype for own in self.dtypes], device="cpu")
             for dtype in set(self.dtypes) - {torch.float64}
         }
+        if tables:
+            sizes = torch.tensor([len(table) for table in tables.values()], device="cpu")
+            self._ranked = torch.tensor(list(tables), device="cpu")
+            self._joined, self._offsets = torch.cat(list(tables.values())), sizes.cumsum(0) - sizes
         self.low, self.high = self.round(self.encode(torch.stack([low, high])))
         self.width, self.one_hot = self.high - self.low, one_hot
 
@@ -47,10 +51,12 @@ class Space:
         return points
 
     def decode(self, points: Tensor) -> Tensor:
-        values = points.clone() if self.tables else points
-        for column in self.tables:
-            values[:, column] = self.decode_column(points[:, column], column)
-        return values
+        """The values at `points`, with all the tables looked up at once."""
+        if not self.tables:
+            return points
+        ranks = points.index_select(1, self._ranked)
+        values = self._joined[ranks.nan_to_num().long() + self._offsets]
+        return points.index_copy(1, self._ranked, ranks.where(ranks.isnan(), values))
 
     def decode_column(self, positions: Tensor, column: int) -> Tensor:
         if column not in self.tables:

@@ -84,7 +84,7 @@ def step_ends(noise: Noise, feature: int, here: Tensor, step: float) -> Tensor:
 def step_over_jumps(
     noise: Noise, target: Target, pilot: Tensor, found: Pairs, current: float
 ) -> float | None:
-    """A step longer than `current` that shows the wrong-way jumps of an otherwise smooth output.
+    """A step that shows the wrong-way jumps of an otherwise smooth output, if `current` won't.
 
     A short step lands on a jump almost never, and a long one lets the slope make up for it. So this
     finds jumps, within the `found` pairs and along lines through the `pilot` points, and returns
@@ -127,4 +127,4 @@ def step_over_jumps(
     step = _on_levels(
         noise, feature, (ladder * wrong).amax(1).quantile(0.75, interpolation="higher").item()
     )
-    return step if step > current else None
+    return step if step > current or 0 < step < current / 2 else None

@@ -178,6 +178,7 @@ def plain_table():
     "error",
     [
         ValueError("no"),
+        ValueError("this DataFrame is not the one that was expected"),
         TypeError("DataFrame has the wrong columns"),
         KeyError("age"),
         AssertionError(),
@@ -269,3 +270,11 @@ def test_lightgbm_on_a_raw_table(constrained):
     assert report.ok == constrained
     for example in report.counterexamples:
         assert booster.predict(example.pair).tolist() == [example.y_low, example.y_high]
+
+
+def test_polars_keeps_nan_and_null_apart():
+    pl = pytest.importorskip("polars")
+    x = pl.DataFrame({"a": np.linspace(0, 1, COUNT), "b": cycle(None, np.nan, 0.5, np.nan)})
+    for blank, share in ((pl.col("b").is_null(), 0.25), (pl.col("b").is_nan(), 0.5)):
+        rule = pl.when(blank).then(-pl.col("a")).otherwise("a")
+        assert quick(lambda t, rule=rule: t.select(rule), {"a": 1}, x).data_rate == share

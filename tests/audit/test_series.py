@@ -98,6 +98,21 @@ def test_a_row_wise_model_is_audited_on_the_flat_rows(make, shape):
     assert deep.box_rate.equal(flat.box_rate)
 
 
+def test_as_many_steps_as_features_confuse_neither_layout():
+    x = series()[:, :3]
+    assert not quick(lambda x: (2 * x - x.cumsum(1))[..., :1].squeeze(-1), {0: 1}, x).ok
+    assert quick(lambda x: x[:, 0] - x[:, 1], {0: 1}, x).rows == 120
+
+
+def test_a_weak_link_between_steps_is_not_taken_for_rounding():
+    def model(x):
+        y = x[..., :1]
+        return 100 + y - 1e-3 * (y.cumsum(1) - y)
+
+    (example,) = quick(model, {0: 1}, series()).counterexamples
+    assert example.drop == pytest.approx(1e-3, rel=0.05)
+
+
 def test_levels_and_blanks_hold_at_every_step():
     x = series()
     x[..., 0] = (3 * x[..., 0]).round()
