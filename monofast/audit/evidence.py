@@ -13,18 +13,22 @@ from monofast.audit.space import Space
 from monofast.audit.targets import Target
 
 CURVE_POINTS = 97
+FIRST_PAIRS = 16
 
 
 def confirm(pairs: Pairs, sign: int, native: Response) -> tuple[Pairs, list[float]] | None:
     """The worst of `pairs` that the model puts in the wrong order when called on it alone."""
-    if not len(pairs.drop):
-        return None
-    values = sign * of_output(native.along(pairs.points, pairs.column, pairs.ends), pairs.output)
-    for index in (values[:, 0] > values[:, 1]).nonzero():
-        pair = pairs.take(index)
-        outputs = native.along(pair.points, pair.column, pair.ends)[0, :, int(pair.output)].tolist()
-        if sign * (outputs[0] - outputs[1]) > 0:
-            return pair, outputs
+    # The first few nearly always hold. They fail where a jump lies elsewhere in the model's dtype.
+    for part in torch.arange(len(pairs.drop), device="cpu").tensor_split([FIRST_PAIRS]):
+        if not len(part):
+            break
+        some = pairs.take(part)
+        values = sign * of_output(native.along(some.points, some.column, some.ends), some.output)
+        for index in (values[:, 0] > values[:, 1]).nonzero():
+            pair = some.take(index)
+            low, high = native.along(pair.points, pair.column, pair.ends)[0, :, int(pair.output)]
+            if sign * (low - high) > 0:
+                return pair, [low.item(), high.item()]
     return None
 
 

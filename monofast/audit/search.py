@@ -101,7 +101,7 @@ class Search:
             climbed,
             *(self._explore(*last, 4)[0] if kinks is None else self._sweep(*last)[:1]),
         ]
-        pairs = Pairs.join(found).best(FINALISTS if kinks is None else CHILDREN)
+        pairs = Pairs.join(found).best(FINALISTS)
         typical = slope[: len(starts)].where(slope[: len(starts)] < 1e300, torch.nan).nanmedian()
         promise = ((typical + pairs.score[0]) / typical.abs()).nan_to_num().item()
         return Found(pairs.take(self.noise.exceeds(pairs)), promise)

@@ -27,12 +27,12 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_one_of_many_constrained_features_is_found(fault):
-    def model(x):
-        return x[:, :60].sum(1) + FAULTS[fault](x)
-
-    x = rows(200, 80, dtype=torch.float64)[2:]
+@pytest.mark.parametrize(
+    ("fault", "dtype"), [*((fault, torch.float64) for fault in FAULTS), ("jump", torch.float32)]
+)
+def test_a_fault_in_one_of_many_constrained_features_is_found(fault, dtype):
+    model = Function(lambda x: x[:, :60].sum(1) + FAULTS[fault](x))
+    x = rows(200, 80, dtype=dtype)[2:]
     report = audit(model, dict.fromkeys(range(60), 1), x, bounds=(0, 1))
     assert_genuine(model, report)
     assert {example.feature for example in report.counterexamples} <= set(range(7, 13))
