@@ -62,17 +62,12 @@ class Call {
     return view.numel() == 0 ? nullptr : static_cast<T*>(checked(view, name, dtype, size));
   }
 
-  // An array that the job only reads, so that a strided tensor can be replaced by a copy.
+  // An array that the job only reads, so that a copy can replace a strided or negated tensor.
   const void* input(py::handle tensor, const char* name, DType dtype, int64_t size) {
+    if (is_negated(tensor)) tensor = kept_.emplace_back(tensor.attr("resolve_neg")());
     TensorView view = view_of(tensor);
-    // DLPack does not show the lazy negation of `z.conj().imag`. Any such view of more than one
-    // element is strided, and its copy has the sign applied.
-    const bool single = view.broadcast();
-    if (single && tensor.attr("is_neg")().ptr() == Py_True) {
-      return input(kept_.emplace_back(tensor.attr("resolve_neg")()), name, dtype, size);
-    }
     if (view.contiguous()) return checked(view, name, dtype, size);
-    if (view.device() == -1 && single && view.numel() == size && size <= kSmallCopy) {
+    if (view.device() == -1 && view.broadcast() && view.numel() == size && size <= kSmallCopy) {
       view.rank = 0;
       return repeated(checked(view, name, dtype, 1), size_of(dtype), size);
     }

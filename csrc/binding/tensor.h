@@ -78,13 +78,14 @@ struct ExchangeApi {
 
 inline const ExchangeApi* exchange = nullptr;
 // Kept for the life of the process.
-inline py::handle torch_module, tensor_type, parameter_type;
+inline py::handle torch_module, tensor_type, parameter_type, is_neg_method;
 
 // Every module calls this first.
 inline void initialise() {
   torch_module = py::module_::import("torch").release();
   tensor_type = py::object(torch_module.attr("Tensor")).release();
   parameter_type = py::object(torch_module.attr("nn").attr("Parameter")).release();
+  is_neg_method = py::object(tensor_type.attr("is_neg")).release();
   const py::object capsule = tensor_type.attr("__dlpack_c_exchange_api__");
   exchange = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   if (!exchange) throw py::error_already_set();
@@ -96,6 +97,15 @@ inline TensorView view_of(py::handle tensor) {
   TensorView view;
   if (exchange->view(tensor.ptr(), &view) != 0) throw py::error_already_set();
   return view;
+}
+
+// Whether the tensor's memory holds minus its values, as that of `z.conj().imag` does. DLPack does
+// not show this.
+inline bool is_negated(py::handle tensor) {
+  const auto answer =
+      py::reinterpret_steal<py::object>(PyObject_CallOneArg(is_neg_method.ptr(), tensor.ptr()));
+  if (!answer) throw py::error_already_set();
+  return answer.ptr() == Py_True;
 }
 
 // Nothing for any but a dense tensor or parameter, of exactly that type, that has memory.
