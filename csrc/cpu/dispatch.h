@@ -39,6 +39,15 @@ inline std::vector<std::string> instruction_sets() {
 #endif
 }
 
+// Whether the processor multiplies bfloat16 itself, which PyTorch uses and these kernels do not.
+inline bool multiplies_bfloat16() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 // An index into instruction_sets().
 inline std::atomic<size_t> chosen_set{instruction_sets().size() - 1};
 

@@ -16,6 +16,13 @@ inline int64_t weight_count(const Network& network) {
   return count;
 }
 
+// The cost of one pass of one row, in multiply-adds. In a thin network most of it is copying.
+inline int64_t pass_cost(const Network& network) {
+  constexpr int kPerRow = 8;  // what starting on a row costs, in elements
+  return weight_count(network) +
+         kCopyCost * (int64_t{network.inputs()} + network.outputs() + kPerRow);
+}
+
 // Rows that go through all layers together: whole blocks, and no more than `rows` need.
 template <class Layout>
 int tile_rows(const Network& network, int64_t rows) {

@@ -65,8 +65,8 @@ struct BackwardLinks : Links<Layout> {
   BackwardLinks(const Context& context, Arena& arena, const Orientation& chain)
       : Links<Layout>(context, arena, chain, chain.links - 1, nullptr),
         transposed(arena.zeros<Weights>(chain.links)) {
-    if constexpr (std::is_same_v<Weights, Matrix<T>>) {
-      if (chain.links > 2) second = this->later[1];
+    if constexpr (std::is_base_of_v<Matrix<T>, Weights>) {
+      if (chain.links > 2 && !this->later[1].thin) second = this->later[1];
     }
     if (chain.links > 1 && !second.data) second = pack<T>(context, arena, chain.link_weight(1));
     for (int i = 2; i < chain.links; ++i) {
@@ -189,6 +189,7 @@ void sweep_rows(const Context& context, const Orientation& chain, const Tasks& t
                                  Layout::not_finite(output.from_row(top, count));
       });
       for (int source = 0; source < chain.sources; ++source) {
+        checkpoint(int64_t{kBlock} * rows * chain.sinks);  // a lone layer's sweep has no product
         const auto partials = sweep.run(tile.gates, source, rows, chain.links);
         for_runs(0, rows, kBlock, [&](int top, int count) {
           emit(task, first + top, source, partials.from_row(top, count), poisoned[top / kBlock]);
@@ -207,6 +208,7 @@ void backpropagate(const Context& context, const Orientation& chain, const Seeds
   RowSet* live = shared.uninitialised<RowSet>(blocks * sources);
   int64_t *sweeps_before = shared.uninitialised<int64_t>(blocks), sweeps = 0;
   for (int64_t block = 0; block < blocks; ++block) {
+    checkpoint(kBlock * sources * chain.sinks);
     sweeps_before[block] = sweeps;
     for (int source = 0; source < sources; ++source) {
       sweeps += __builtin_popcountll(live[block * sources + source] = seeds.live(block, source));
@@ -224,7 +226,8 @@ void backpropagate(const Context& context, const Orientation& chain, const Seeds
 
   const BackwardLinks<Layout> links(context, shared, chain);
   const int64_t size = weight_count(network), block_words = int64_t{kBlock} * network.mask_words();
-  const Tasks tasks = gradient_tasks(context, sweeps, 2 * size, size).in_steps_of(kBlock);
+  const Tasks tasks =
+      gradient_tasks(context, sweeps, 2 * pass_cost(network), size).in_steps_of(kBlock);
   std::vector<Arena> results(tasks.count);
   Matrix<T>** sums = shared.zeros<Matrix<T>*>(tasks.count);
   tasks.run(context, [&](int task, int64_t first_sweep, int64_t end_sweep) {

@@ -16,6 +16,7 @@ struct Orientation {
   const int links;
   const bool from_outputs;
   const int sources, sinks;
+  const bool all_features;  // and in order, so that the first weight needs no gathering
 
   explicit Orientation(const Jacobian& jacobian)
       : jacobian(jacobian),
@@ -23,7 +24,9 @@ struct Orientation {
         links(static_cast<int>(network.layers.size())),
         from_outputs(network.outputs() <= jacobian.n_features),
         sources(from_outputs ? network.outputs() : jacobian.n_features),
-        sinks(from_outputs ? jacobian.n_features : network.outputs()) {}
+        sinks(from_outputs ? jacobian.n_features : network.outputs()),
+        all_features(jacobian.n_features == network.inputs() &&
+                     std::is_sorted(jacobian.features, jacobian.features + jacobian.n_features)) {}
 
   int layer(int link) const { return from_outputs ? links - 1 - link : link; }
   // The hidden layer whose gate stands before `link`; past the last link, none.
@@ -32,7 +35,8 @@ struct Orientation {
   // `data` is that layer's weight or its gradient.
   Array link_array(int link, const void* data) const {
     Array array = weight_array(data, network, layer(link));
-    if (layer(link) == 0) array = array.columns(jacobian.features, jacobian.n_features);
+    if (layer(link) == 0 && !all_features)
+      array = array.columns(jacobian.features, jacobian.n_features);
     return from_outputs ? array : array.transposed();
   }
   Array link_weight(int link) const { return link_array(link, network.layers[layer(link)].weight); }
@@ -50,7 +54,7 @@ struct Orientation {
   }
 
   // Multiply-adds in a forward pass and all sweeps of one row.
-  int64_t row_cost() const { return weight_count(network) * (1 + sources); }
+  int64_t row_cost() const { return pass_cost(network) * (1 + sources); }
 };
 
 // Takes (task, first row, source, partials [rows, sinks], poisoned) for one block and source. The

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <algorithm>
-#include <exception>
 #include <memory>
 #include <vector>
 
+#include "cpu/interrupt.h"
 #include "cpu/simd.h"
 #include "jobs/context.h"
 
@@ -62,12 +62,14 @@ class Arena {
 // takes a task, so equal inputs and thread counts give equal bits.
 struct Tasks {
   int64_t size;
+  double work;  // multiply-adds
   int count, step = 1;
 
   // At most `most` tasks, each worth waking a thread for. `cost` is multiply-adds per item.
-  Tasks(int64_t size, int64_t cost, int64_t most) : size(size) {
+  Tasks(int64_t size, int64_t cost, int64_t most)
+      : size(size), work(static_cast<double>(size) * cost) {
     constexpr double kLeastWork = 5e5;
-    const double affordable = static_cast<double>(size) * cost / kLeastWork;
+    const double affordable = work / kLeastWork;
     count = static_cast<int>(std::max(1.0, std::min<double>(affordable, std::min(size, most))));
   }
 
@@ -96,18 +98,22 @@ struct Tasks {
       for (int i = 0; i < count; ++i) run_task(i);
       return;
     }
-    std::exception_ptr failure;
+    // Only the calling thread can see a signal, so in a long job it must not idle in the barrier.
+    constexpr double kLongWork = 1e9;
+    Failure failure;
+    std::atomic<int> left{count};
     // Always the whole team: libgomp ends the threads that a smaller one leaves out.
-#pragma omp parallel for schedule(dynamic) num_threads(context.threads)
-    for (int i = 0; i < count; ++i) {
-      try {
-        run_task(i);
-      } catch (...) {
-#pragma omp critical(monofast_failure)
-        failure = std::current_exception();
+#pragma omp parallel num_threads(context.threads)
+    {
+#pragma omp for schedule(dynamic) nowait
+      for (int i = 0; i < count; ++i) {
+        failure.guard([&] { run_task(i); });
+        --left;
       }
+#pragma omp master
+      if (work > kLongWork) failure.guard([&] { await_zero(left); });
     }
-    if (failure) std::rethrow_exception(failure);
+    failure.rethrow();
   }
 };
 

@@ -5,8 +5,6 @@
 namespace monofast::MONOFAST_ISA {
 namespace {
 
-// Moving an element costs about as much as this many multiply-adds.
-constexpr int kCopyCost = 16;
 // Rows copied together: a cache line's worth keeps a transposing copy inside the L1 cache.
 constexpr int kCopyRows = 16;
 
@@ -23,7 +21,10 @@ MONOFAST_INLINE void zip(const Array array, const Matrix<T> matrix, int begin, i
       T* __restrict row = matrix.at(r, first);
       const int64_t start =
           array.offset + (array.row_index ? array.row_index[r] : r) * array.row_stride;
-      if (array.col_index || !(real || contiguous)) {
+      if (array.col_index && real) {
+        const int32_t* cols = array.col_index + first;
+        for (int j = 0; j < count; ++j) element(row[j], start + cols[j] * step, DType::kFloat32);
+      } else if (array.col_index || !(real || contiguous)) {
 #pragma GCC unroll 1
         for (int j = 0; j < count; ++j) {
           const int col = array.col_index ? array.col_index[first + j] : first + j;
@@ -48,6 +49,30 @@ MONOFAST_INLINE void zip(const Array array, const Matrix<T> matrix, int begin, i
   });
 }
 
+// Calls body(read), where read(i) is the vector of the array's elements from the ith on.
+template <class T, class Body>
+MONOFAST_INLINE void with_reader(const Array& array, Body&& body) {
+  const void* data = array.data;
+  if constexpr (std::is_same_v<T, float>) {
+    typedef uint16_t Halves __attribute__((vector_size(kVectorBytes / 2), aligned(2)));
+    const uint16_t* halves = static_cast<const uint16_t*>(data);
+    if (array.dtype == DType::kBFloat16) {
+      return body([=](int64_t i) {
+        const Halves bits = *reinterpret_cast<const Halves*>(halves + i);
+        return (Vec<T>)(__builtin_convertvector(bits, Vec<uint32_t>) << 16);
+      });
+    }
+    if (array.dtype == DType::kFloat16) {
+      return body([=](int64_t i) {
+        T values[kLanes<T>];
+        for (int j = 0; j < kLanes<T>; ++j) values[j] = from_float16(halves[i + j]);
+        return load(values);
+      });
+    }
+  }
+  body([=](int64_t i) { return load(static_cast<const T*>(data) + i); });
+}
+
 }  // namespace
 
 template <class T>
@@ -63,21 +88,23 @@ void read_rows(const Array& from, const Matrix<T>& to, int begin, int end) {
         [data](T& element, int64_t i, DType dtype) { element = read_element<T>(data, dtype, i); },
         [](T* row, const T* values) { store(row, load(values)); });
   };
-  const bool transposing = from.row_stride == 1 && !from.row_index && !from.col_index &&
-                           from.dtype == real_dtype(from.dtype);
+  const bool transposing = from.row_stride == 1 && !from.row_index && !from.col_index;
   if (!transposing || end - begin < n || from.cols < n) return copy(from, to, begin, end);
 
-  const T* data = static_cast<const T*>(from.data) + from.offset;
   const int whole = from.cols / n * n;
   for (int col = 0; col < whole; col += n) {
     for (int r = begin; r < end; r += n) {
       const int top = std::min(r, end - n);  // the last square overlaps the one before it
-      transpose_square(data + col * from.col_stride + top, from.col_stride, to.at(top, col),
-                       to.row_stride);
+      with_reader<T>(from, [&](auto read) __attribute__((always_inline)) {
+        store_transposed(to.at(top, col), to.row_stride, [&](int i) __attribute__((always_inline)) {
+          return read(from.index(top, col + i));
+        });
+      });
     }
   }
   for (int col = whole; col < from.cols; ++col) {
-    for (int r = begin; r < end; ++r) *to.at(r, col) = data[col * from.col_stride + r];
+    for (int r = begin; r < end; ++r)
+      *to.at(r, col) = read_element<T>(from.data, from.dtype, from.index(r, col));
   }
 }
 
@@ -96,8 +123,10 @@ Matrix<T> pack(const Context& context, Arena& arena, const Array& from) {
   const auto to = Matrix<T>::uninitialised(arena, from.rows, from.cols);
   Tasks(from.rows, int64_t{kCopyCost} * from.cols, context.threads)
       .run(context, [&](int, int begin, int end) {
-        for_runs(begin, end, kCopyRows,
-                 [&](int top, int rows) { read_rows(from, to, top, top + rows); });
+        for_runs(begin, end, kCopyRows, [&](int top, int rows) {
+          checkpoint(int64_t{kCopyCost} * rows * from.cols);
+          read_rows(from, to, top, top + rows);
+        });
       });
   return to;
 }
@@ -120,6 +149,7 @@ void write_sum(const Context& context, const std::vector<Matrix<T>>& parts, cons
   Tasks(to.rows, int64_t{kCopyCost} * to.cols * parts.size(), context.threads)
       .run(context, [&](int, int begin, int end) {
         for_runs(begin, end, kCopyRows, [&](int top, int rows) {
+          checkpoint(int64_t{kCopyCost} * rows * to.cols);
           for (size_t i = 1; i < parts.size(); ++i) {
             for_runs(0, to.cols, kPanel<T>, [&](int first, int cols) {
               for (int r = top; r < top + rows; ++r) {

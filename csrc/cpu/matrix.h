@@ -16,6 +16,9 @@ constexpr int kStrip = kStripVectors * kLanes<T>;
 template <class T>
 constexpr int kPanel = std::max(kBlock, kStrip<T>);
 
+// Moving an element costs about as much as this many multiply-adds.
+constexpr int kCopyCost = 16;
+
 // Columns run across the vector lanes. They are stored in panels, so that a block is compact in
 // memory at any width, and rows are padded to whole vectors.
 template <class T>

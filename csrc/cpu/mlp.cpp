@@ -10,7 +10,7 @@ void mlp_forward(const Context& context, const MlpForward& job) {
   const int depth = static_cast<int>(network.layers.size());
   Arena shared;
   const PackedNetwork<Layout> packed(context, shared, network);
-  const Tasks tasks = Tasks::balanced(context, job.rows, weight_count(network)).in_steps_of(kBlock);
+  const Tasks tasks = Tasks::balanced(context, job.rows, pass_cost(network)).in_steps_of(kBlock);
   tasks.run(context, [&](int, int64_t begin, int64_t end) {
     Arena arena;
     const int capacity = tile_rows<Layout>(network, end - begin);
@@ -42,7 +42,8 @@ void mlp_backward(const Context& context, const MlpBackward& job) {
   }
 
   const int64_t size = weight_count(network);
-  const Tasks tasks = gradient_tasks(context, job.rows, 3 * size, size).in_steps_of(kBlock);
+  const Tasks tasks =
+      gradient_tasks(context, job.rows, 3 * pass_cost(network), size).in_steps_of(kBlock);
   std::vector<Arena> results(tasks.count);
   std::vector<LayerSums<T>> all_sums(int64_t{tasks.count} * depth);
   tasks.run(context, [&](int task, int64_t begin, int64_t end) {
@@ -57,7 +58,10 @@ void mlp_backward(const Context& context, const MlpBackward& job) {
     }
 
     for_runs(begin, end, capacity, [&](int64_t first, int rows) {
-      tile.run(job.x, first, rows, depth - 1, false);
+      // A thin first layer reads x too few times to repay a copy. Later rows stand in for padding.
+      const bool in_place = !job.grad_x && is_thin<T>(layers[0].in, layers[0].out) &&
+                            first + rows + kLanes<T> <= job.rows;
+      tile.run(job.x, first, rows, depth - 1, in_place);
       // Going down, each activation is overwritten by its gradient once it has been used.
       Layout::read(Array::of(job.upstream, network.dtype, rows, network.outputs(), first),
                    tile.values(depth), false);
@@ -94,7 +98,14 @@ void mlp_backward(const Context& context, const MlpBackward& job) {
 
 template <>
 void run(const Context& context, const MlpForward& job) {
-  with_layout(job.network, [&](auto layout) { mlp_forward<decltype(layout)>(context, job); });
+  const Network& network = job.network;
+  with_real(network.dtype, [&](auto real) {
+    using T = decltype(real);
+    // A lone layer has no masks, so one too small to fill vectors by rows may be narrow here.
+    const bool small = network.layers.size() == 1 && network.inputs() <= 2 * kLanes<T> &&
+                       network.outputs() < kLanes<T>;
+    (small || is_narrow<T>(network) ? mlp_forward<Narrow<T>> : mlp_forward<Wide<T>>)(context, job);
+  });
 }
 
 template <>

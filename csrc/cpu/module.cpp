@@ -2,13 +2,35 @@
 #include <algorithm>
 
 #include "binding/kernels.h"
+#include "binding/signs.h"
 #include "cpu/dispatch.h"
+#include "cpu/interrupt.h"
+
+namespace {
+
+namespace py = pybind11;
+
+unsigned long main_thread;
+
+void run_signal_handlers() {
+  // No other thread runs handlers, and one that took the GIL while Python exits would be killed.
+  if (PyThread_get_thread_ident() != main_thread) return;
+  py::gil_scoped_acquire acquire;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace monofast;
   binding::bind_kernels(module);
+  main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  check_signals = run_signal_handlers;
 
+  module.def("signs_key", binding::signs_key);
   module.def("ordinary_widths", binding::ordinary_widths);
+  module.def("multiplies_bfloat16", multiplies_bfloat16);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return instruction_sets()[chosen_set]; });
   module.def("use_instruction_set", [](const std::string& name) {

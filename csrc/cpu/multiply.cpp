@@ -1,5 +1,7 @@
 #include "cpu/multiply.h"
 
+#include "cpu/shuffle.h"
+
 namespace monofast::MONOFAST_ISA {
 namespace {
 
@@ -130,13 +132,57 @@ bool may_be_sparse(Bits nonzero, const Matrix<T>& b) {
   return nonzero.words && b.cols > 4 * kLanes<T>;
 }
 
+// The products of kSegment rows of `a` from `top` on with one row of `b`, still to be summed across
+// the lanes. Rows past the end of `a` repeat its last.
+template <class T>
+MONOFAST_INLINE void dot_rows(const Matrix<T>& a, int top, const Matrix<T>& b, int row,
+                              Vec<T>* sums) {
+  int64_t offsets[kSegment<T>];
+  unrolled<kSegment<T>>([&](auto i) {
+    offsets[i] = std::min(top + i, a.rows - 1) * a.row_stride;
+    sums[i] = Vec<T>{};
+  });
+  for_runs(0, top < a.rows ? a.cols : 0, kPanel<T>,
+           [&](int first, int terms) __attribute__((always_inline)) {
+             const T *left = a.at(0, first), *right = b.at(row, first);
+             int k = 0;
+             for (; k + kLanes<T> <= terms; k += kLanes<T>) {
+               unrolled<kSegment<T>>(
+                   [&](auto i) { sums[i] += load(left + offsets[i] + k) * load(right + k); });
+             }
+             if (k == terms) return;
+             unrolled<kSegment<T>>([&](auto i) __attribute__((always_inline)) {
+               sums[i] += load_first(left + offsets[i] + k, terms - k) * load(right + k);
+             });
+           });
+}
+
 }  // namespace
+
+template <class T>
+void multiply_dots(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
+                   const Matrix<T>& bias) {
+  for_runs(0, a.rows, kLanes<T>, [&](int top, int rows) {
+    checkpoint(int64_t{kLanes<T>} * b.rows * b.cols);
+    T* results = c.at(top, 0);
+    for (int r = 0; r < rows; ++r) store(results + r * c.row_stride, Vec<T>{});  // the padding
+    for (int col = 0; col < b.rows; ++col) {
+      int next = top;
+      Vec<T> dots = lane_sums<T>([&](Vec<T>* sums) __attribute__((always_inline)) {
+        dot_rows(a, std::exchange(next, next + kSegment<T>), b, col, sums);
+      });
+      if (bias.data) dots += bias.data[col];
+      for (int r = 0; r < rows; ++r) results[r * c.row_stride + col] = dots[r];
+    }
+  });
+}
 
 template <class T>
 void multiply(const Matrix<T>& a, Bits nonzero, const Matrix<T>& b, const Matrix<T>& c,
               const Matrix<T>& addend) {
   for_runs(0, b.cols, kStrip<T>, [&](int col, int cols) {
     for_runs(0, b.rows, kBlock, [&](int k, int depth) {
+      checkpoint(int64_t{a.rows} * depth * kStrip<T>);
       const Matrix<T>& before = k == 0 ? addend : c;
       for_runs(0, a.rows, kBlock, [&](int row, int rows) {
         const Block<T> block{rows,
@@ -162,6 +208,7 @@ template <class T>
 void add_outer_products(const Matrix<T>& a, Bits nonzero, const Matrix<T>& b, const Matrix<T>& c) {
   for_runs(0, a.cols, kBlock, [&](int row, int rows) {
     for_runs(0, a.rows, kBlock, [&](int k, int depth) {
+      checkpoint(int64_t{rows} * depth * b.cols);
       const auto all_strips = [&](const BlockBits* bits) {
         for_runs(0, b.cols, kStrip<T>, [&](int col, int cols) {
           T* sum = c.at(row, col);
@@ -186,6 +233,7 @@ void add_rows(const Matrix<T>& b, const Matrix<T>& c) {
 
 #define MONOFAST_INSTANTIATE(M)                                         \
   template void multiply(const M&, Bits, const M&, const M&, const M&); \
+  template void multiply_dots(const M&, const M&, const M&, const M&);  \
   template void add_outer_products(const M&, Bits, const M&, const M&); \
   template void add_rows(const M&, const M&);
 MONOFAST_INSTANTIATE(Matrix<float>)

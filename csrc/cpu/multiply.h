@@ -23,6 +23,18 @@ template <class T>
 void multiply(const Matrix<T>& a, Bits nonzero, const Matrix<T>& b, const Matrix<T>& c,
               const Matrix<T>& addend = {});
 
+// Whether a product of this size is faster by `multiply_dots`, since it has too few columns to fill
+// a vector. The number of rows has no say, so that a row's result does not depend on its batch.
+template <class T>
+constexpr bool is_thin(int terms, int cols) {
+  return int64_t{2} * cols * (terms / kLanes<T> + 4) <= terms;
+}
+
+// c = a transpose(b) + bias, with the terms across the vector lanes. `bias` has no data or one row.
+template <class T>
+void multiply_dots(const Matrix<T>& a, const Matrix<T>& b, const Matrix<T>& c,
+                   const Matrix<T>& bias);
+
 // c += transpose(a) b, the shape of a weight gradient.
 template <class T>
 void add_outer_products(const Matrix<T>& a, Bits nonzero, const Matrix<T>& b, const Matrix<T>& c);

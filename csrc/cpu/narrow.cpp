@@ -97,6 +97,7 @@ __attribute__((noinline)) void multiply_units(const Product<T> product, int begi
 template <class T>
 void multiply_all(const Product<T>& product) {
   const int units = product.out.cols, tiles = ceil_div(units, kUnits);
+  checkpoint(int64_t{kBlock} * product.in.cols * units);
   const int size = units / tiles, larger = units % tiles * (size + 1);
   const auto run = [&](int size, int begin, int end) {
     with_constant<kUnits>(size, [&](auto n) { multiply_units<n>(product, begin, end); });

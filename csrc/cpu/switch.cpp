@@ -1,17 +1,26 @@
 // The sign switch's forward and backward pass, one slab and then one tile of rows at a time.
 #include "cpu/switch_activate.h"
+#include "cpu/switch_rows.h"
 #include "cpu/switch_slab.h"
 
 namespace monofast::MONOFAST_ISA {
 namespace sign_switch {
 namespace {
 
-// Zeroed room for `count` features, and for the padding that products and transposes run into.
+// Room for `count` features, and zeroed padding for products and transposes to run into. On few
+// rows, zeroing the features too would take longer than computing them.
 template <class Feature>
 Feature* features(Arena& arena, int count) {
   const int padded = round_up(count, kLanes<float>);
-  return static_cast<Feature*>(
-      std::memset(arena.uninitialised<Feature>(padded), 0, padded * sizeof(Feature)));
+  Feature* data = arena.uninitialised<Feature>(padded);
+  std::fill(data + count, data + padded, Feature{});
+  return data;
+}
+
+template <class T>
+T* zeroed(Arena& arena, int count) {
+  const int padded = round_up(count, kLanes<float>);
+  return static_cast<T*>(std::memset(arena.uninitialised<T>(padded), 0, padded * sizeof(T)));
 }
 
 template <class T, class Body>
@@ -32,7 +41,7 @@ void forward(const SwitchForward& job, const Slab& slab) {
   Arena arena;
   const Window weight = like_weight(layer, layer.weight).part(slab.left, slab.cols, 0, layer.in);
   const Weights<T> weights(arena, weight, false);
-  T* bias = features<T>(arena, slab.cols);
+  T* bias = zeroed<T>(arena, slab.cols);
   for (int i = 0; layer.bias && i < slab.cols; ++i) {
     bias[i] = read_element<T>(layer.bias, layer.dtype, slab.left + i);
   }
@@ -68,7 +77,7 @@ struct Sums {
                                : Chunked<T>(arena, layer.out, slab.cols);
       std::fill_n(weight.data, weight.storage(), T{});
     }
-    if (job.grad_bias && slab.left == 0) bias = features<Vec<T>>(arena, layer.out);
+    if (job.grad_bias && slab.left == 0) bias = zeroed<Vec<T>>(arena, layer.out);
   }
 
   void add_bias(int output, const Single<T>& gradient, int vectors) const {
@@ -104,7 +113,7 @@ void input_switch_backward(const SwitchBackward& job, const Slab& slab, const Su
   const Window weight = like_weight(layer, layer.weight).part(0, layer.out, slab.left, slab.cols);
   const auto weights = job.grad_weight ? Weights<T>(arena, weight, false) : Weights<T>();
   const auto transposed = job.grad_x ? Weights<T>(arena, weight, true) : Weights<T>();
-  const T* zeros = features<T>(arena, slab.cols);
+  const T* zeros = zeroed<T>(arena, slab.cols);
   auto* upstream = features<Single<T>>(arena, std::min(kChunk, layer.out));
   auto* x = features<Single<T>>(arena, slab.cols);
   auto* activated = features<Pair<T>>(arena, job.grad_weight ? slab.cols : 0);
@@ -137,7 +146,7 @@ void output_switch_backward(const SwitchBackward& job, const Slab& slab, const S
   Arena arena;
   const Window weight = like_weight(layer, layer.weight).part(0, layer.out, slab.left, slab.cols);
   const Weights<T> transposed(arena, weight, true);
-  const T* zeros = features<T>(arena, slab.cols);
+  const T* zeros = zeroed<T>(arena, slab.cols);
   auto* upstream = features<Single<T>>(arena, std::min(kChunk, layer.out));
   auto* grad_z = features<Pair<T>>(arena, std::min(kChunk, layer.out));
   auto* x = features<Single<T>>(arena, job.grad_weight ? slab.cols : 0);
@@ -165,8 +174,9 @@ constexpr int kSlabBytes = 256 << 10;
 
 template <class T>
 void forward(const Context& context, const SwitchForward& job) {
+  if (has_few_rows<T>(job.layer)) return forward_few_rows<T>(context, job);
   const Slabs<T> slabs(context, job.layer, job.layer.out, kSlabBytes / sizeof(Pair<T>));
-  in_parallel(context, slabs.count(), [&](int i) { forward<T>(job, slabs[i]); });
+  in_parallel(context, job.layer, slabs.count(), [&](int i) { forward<T>(job, slabs[i]); });
 }
 
 template <class T>
@@ -175,7 +185,7 @@ void backward(const Context& context, const SwitchBackward& job) {
   const Slabs<T> slabs(context, layer, layer.in, kSlabBytes / (2 * sizeof(Pair<T>)));
   const bool alone = slabs.row_parts == 1;  // then a slab's sums are final, and need not be kept
   std::vector<Sums<T>> kept(alone ? 0 : slabs.count());
-  in_parallel(context, slabs.count(), [&](int i) {
+  in_parallel(context, job.layer, slabs.count(), [&](int i) {
     Sums<T> own;
     Sums<T>& sums = alone ? own : kept[i];
     sums.start(job, slabs[i]);
@@ -183,7 +193,7 @@ void backward(const Context& context, const SwitchBackward& job) {
     if (alone) sums.write(job, slabs[i]);
   });
   if (alone) return;
-  in_parallel(context, slabs.feature_parts, [&](int part) {
+  in_parallel(context, job.layer, slabs.feature_parts, [&](int part) {
     const int first = part * slabs.row_parts;
     for (int i = 1; i < slabs.row_parts; ++i) kept[first].add(kept[first + i], layer.out);
     kept[first].write(job, slabs[first]);

@@ -89,24 +89,31 @@ void backward(const SignedWeightBackward& job, const Columns<T>& columns) {
 
 // Calls body(columns) for every run of columns.
 template <class Body>
-void for_columns(const SignedWeight& layer, Body&& body) {
+void for_columns(const Context& context, const SignedWeight& layer, Body&& body) {
   with_real(layer.dtype, [&](auto real) {
     using T = decltype(real);
-    for_runs(0, layer.in, kPanel<T>,
-             [&](int left, int count) { body(Columns<T>(layer, left, count)); });
+    const int64_t cost = int64_t{kCopyCost} * layer.out;
+    Tasks(layer.in, cost, context.threads)
+        .in_steps_of(kPanel<T>)
+        .run(context, [&](int, int begin, int end) {
+          for_runs(begin, end, kPanel<T>, [&](int left, int count) {
+            checkpoint(cost * count);
+            body(Columns<T>(layer, left, count));
+          });
+        });
   });
 }
 
 }  // namespace
 
 template <>
-void run(const Context&, const SignedWeightForward& job) {
-  for_columns(job.layer, [&](const auto& columns) { forward(job, columns); });
+void run(const Context& context, const SignedWeightForward& job) {
+  for_columns(context, job.layer, [&](const auto& columns) { forward(job, columns); });
 }
 
 template <>
-void run(const Context&, const SignedWeightBackward& job) {
-  for_columns(job.layer, [&](const auto& columns) { backward(job, columns); });
+void run(const Context& context, const SignedWeightBackward& job) {
+  for_columns(context, job.layer, [&](const auto& columns) { backward(job, columns); });
 }
 
 }  // namespace monofast::MONOFAST_ISA

@@ -24,7 +24,8 @@ struct Slabs {
       : rows(layer.rows), features(features) {
     const int64_t weights = int64_t{layer.in} * layer.out;
     const int64_t tiles = ceil_div(rows, kTileRows<T>);
-    const int threads = Tasks(weights, round_up(rows, kTileRows<T>) / 2, context.threads).count;
+    const int64_t row_cost = weights + kCopyCost * (int64_t{layer.in} + layer.out);
+    const int threads = Tasks(row_cost, round_up(rows, kTileRows<T>) / 2, context.threads).count;
     double least = 1e30;
     for (int across = 1; across <= threads; ++across) {
       if (threads % across) continue;
@@ -63,8 +64,10 @@ struct Slabs {
 
 // Calls body(i) for every i below `count`, each as a task of its own.
 template <class Body>
-void in_parallel(const Context& context, int count, Body&& body) {
-  Tasks(count, int64_t{1} << 30, count).run(context, [&](int i, int64_t, int64_t) { body(i); });
+void in_parallel(const Context& context, const Switch& layer, int count, Body&& body) {
+  Tasks tasks(round_up(layer.rows, 16), int64_t{layer.in} * layer.out, 1);
+  tasks.count = count;
+  tasks.run(context, [&](int i, int64_t, int64_t) { body(i); });
 }
 
 }  // namespace monofast::MONOFAST_ISA::sign_switch

@@ -76,15 +76,6 @@ __attribute__((noinline)) void write_plain(const T* from, int stride, const Wind
   write_rows(Matrix<T>::view(from, to.rows, to.cols, stride), to.array(), 0, to.rows);
 }
 
-// With a load for every multiply-add, the terms must stay in the L1 cache, with room to spare.
-int resident_bytes() {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  static const bool roomy = sysconf(_SC_LEVEL1_DCACHE_SIZE) >= 48 << 10;
-  if (roomy) return 32 << 10;
-#endif
-  return 16 << 10;
-}
-
 // to = sum + (*start, or what `to` held)
 template <int Vectors, class T>
 MONOFAST_INLINE void finish(Vec<T> (&sum)[Vectors], const T* start, Single<T>& to) {
@@ -176,13 +167,22 @@ void gradient_block(const uint64_t* negative, int shift, int count, const Pair<T
 
 // Calls body(vectors as a constant, offset in the chunk, count) for each resident block of terms.
 template <class Term, class Body>
-MONOFAST_INLINE void for_blocks(Chunk chunk, Body&& body) {
+MONOFAST_INLINE void for_blocks(Chunk chunk, int results, Body&& body) {
+  checkpoint(int64_t{results} * chunk.count * kTileRows<float>);
   for_runs(0, chunk.count, resident_bytes() / sizeof(Term), [&](int offset, int count) {
     with_constant<kTileVectors>(chunk.vectors, [&](auto v) { body(v, offset, count); });
   });
 }
 
 }  // namespace
+
+int resident_bytes() {
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+  static const bool roomy = sysconf(_SC_LEVEL1_DCACHE_SIZE) >= 48 << 10;
+  if (roomy) return 32 << 10;
+#endif
+  return 16 << 10;
+}
 
 template <class T>
 void read_columns(const Window& from, T* columns, int64_t stride) {
@@ -258,7 +258,7 @@ Weights<T>::Weights(Arena& arena, const Window& from, bool transposed)
 template <class T>
 void select_product(const Weights<T>& weights, Chunk chunk, const Pair<T>* terms, const T* start,
                     Single<T>* sums) {
-  for_blocks<Pair<T>>(chunk, [&](auto vectors, int offset, int count) {
+  for_blocks<Pair<T>>(chunk, weights.values.results, [&](auto vectors, int offset, int count) {
     const int first = chunk.first + offset;
     select_block<vectors>(weights, first, count, terms + offset, first ? nullptr : start, sums);
   });
@@ -267,7 +267,7 @@ void select_product(const Weights<T>& weights, Chunk chunk, const Pair<T>* terms
 template <class T>
 void split_product(const Weights<T>& weights, Chunk chunk, const Single<T>* terms, const T* start,
                    Pair<T>* sums) {
-  for_blocks<Single<T>>(chunk, [&](auto vectors, int offset, int count) {
+  for_blocks<Single<T>>(chunk, weights.values.results, [&](auto vectors, int offset, int count) {
     const int first = chunk.first + offset;
     split_block<vectors>(weights, first, count, terms + offset, first ? nullptr : start, sums);
   });
@@ -277,7 +277,7 @@ template <class T>
 void add_weight_gradient(const Weights<T>& weights, Chunk chunk, const Pair<T>* terms, int first,
                          int count, const Single<T>* singles, const Chunked<T>& gradient) {
   const uint64_t* negative = weights.negative + weights.values.row(first, chunk.first);
-  for_blocks<Pair<T>>(chunk, [&](auto vectors, int offset, int width) {
+  for_blocks<Pair<T>>(chunk, count, [&](auto vectors, int offset, int width) {
     gradient_block<vectors>(negative, offset, width, terms + offset, count, singles,
                             gradient.at(first, chunk.first + offset), gradient.stride);
   });

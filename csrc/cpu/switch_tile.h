@@ -87,6 +87,10 @@ struct Weights {
   Weights(Arena& arena, const Window& from, bool transposed);
 };
 
+// With a load for every multiply-add, the terms must stay in the L1 cache, with room to spare. So a
+// product sums them in blocks of this many bytes, and then adds up the blocks.
+int resident_bytes();
+
 // The terms [first, first + count) of a product, which are one chunk, on so many vectors of rows.
 struct Chunk {
   int first, count, vectors;

@@ -51,6 +51,13 @@ void pass(const Gate<T>& gate, const Matrix<T>& from, const Matrix<T>& to) {
             });
 }
 
+template <class T>
+void product(const Matrix<T>& in, Bits nonzero, const typename Wide<T>::Weights& weights,
+             const Matrix<T>& bias, const Matrix<T>& out) {
+  if (weights.thin) return multiply_dots<T>(in, weights, out, bias);
+  multiply<T>(in, nonzero, weights, out, bias.repeat(0, out.rows));
+}
+
 }  // namespace
 
 template <class T>
@@ -61,6 +68,13 @@ Matrix<T> Wide<T>::read(const Array& from, const Tile& to, bool only_multiplied)
   }
   read_rows(from, to, 0, from.rows);
   return to.top(from.rows);
+}
+
+template <class T>
+void Wide<T>::write(const Tile& from, const Array& to) {
+  if (from.cols > 1 || to.dtype != real_dtype(to.dtype)) return write_rows(from, to, 0, from.rows);
+  T* column = static_cast<T*>(to.data) + to.offset;
+  for (int r = 0; r < from.rows; ++r) column[r * to.row_stride] = from.data[r * from.row_stride];
 }
 
 template <class T>
@@ -90,14 +104,14 @@ RowSet Wide<T>::not_finite(const Tile& tile) {
 template <class T>
 void Wide<T>::layer(const Tile& in, Bits nonzero, const Weights& weights, const Matrix<T>& bias,
                     const Gate<T>* gate, const Tile& out) {
-  multiply(in, nonzero, weights, out, bias.repeat(0, out.rows));
+  product<T>(in, nonzero, weights, bias, out);
   if (gate) activate(*gate, out);
 }
 
 template <class T>
 void Wide<T>::link(const Tile& in, Bits nonzero, const Weights& weights, const Gate<T>* gate,
                    const Tile& out) {
-  multiply(in, nonzero, weights, out);
+  product<T>(in, nonzero, weights, {}, out);
   if (gate) pass(*gate, out, out);
 }
 

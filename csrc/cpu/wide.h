@@ -11,19 +11,23 @@ template <class T>
 struct Wide {
   using Real = T;
   using Tile = Matrix<T>;
-  using Weights = Matrix<T>;
+
+  struct Weights : Matrix<T> {
+    bool thin = false;  // then it is stored as [out, in]
+  };
 
   // Weights that spill from the L2 cache are fetched once per tile, so they get a taller one.
   static int capacity(int64_t weights) { return weights > 65536 ? 4 * kBlock : kBlock; }
   static int mask_offset(int units) { return ceil_div(units, kBlock); }
 
   static Weights weights(const Context& context, Arena& arena, const Array& from) {
-    return pack<T>(context, arena, from);
+    const bool thin = is_thin<T>(from.rows, from.cols);
+    return {pack<T>(context, arena, thin ? from.transposed() : from), thin};
   }
-  static bool may_skip_zeros(const Weights& weights) { return all_finite(weights); }
+  static bool may_skip_zeros(const Weights& weights) { return all_finite<T>(weights); }
 
   static Tile read(const Array& from, const Tile& to, bool only_multiplied);
-  static void write(const Tile& from, const Array& to) { write_rows(from, to, 0, from.rows); }
+  static void write(const Tile& from, const Array& to);
   static const T* column(const Tile& tile, int unit, T* scratch);
   static RowSet not_finite(const Tile& tile);
 
