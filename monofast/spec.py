@@ -1,10 +1,14 @@
 """Reads the `monotone` argument into a list of constraints."""
 
+import contextlib
+import functools
+import numbers
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
+from torch.compiler import is_compiling
 
 Monotone = Mapping[Any, int] | Sequence[int] | Sequence[Sequence[int]] | ArrayLike
 """A sign per feature, a dict from feature to sign, or a matrix `[outputs, features]` of signs."""
@@ -61,16 +65,26 @@ def constrained_outputs(constraints: Sequence[Constraint]) -> tuple[int, ...]:
 
 def select_features(
     features: Any, in_features: int, feature_names: Sequence[Any] | None = None
-) -> list[int]:
+) -> Sequence[int]:
     """The columns that the argument `features` lists; None lists them all."""
     names = columns_by_name(read_feature_names(feature_names, in_features))
     if features is None:
-        return list(range(in_features))
+        return range(in_features)
     keys = features.tolist() if hasattr(features, "tolist") else features
     keys = [keys] if isinstance(keys, (int, str)) else keys
     if not isinstance(keys, (list, tuple, Iterable)):
         raise TypeError(f"features must list columns by index or name, got {features!r}")
+    if not names and isinstance(keys, (list, tuple, range)) and not is_compiling():
+        with contextlib.suppress(TypeError):  # any other key is read, or refused, below
+            return _remembered_indices(in_features, *keys)
     return [feature_index(key, in_features, names, "features") for key in keys]
+
+
+@functools.lru_cache(maxsize=256, typed=True)  # typed, since True is not the column 1
+def _remembered_indices(in_features: int, *keys: Any) -> tuple[int, ...]:
+    if not all(isinstance(key, numbers.Integral) for key in keys):
+        raise TypeError("only numbers are remembered, since a tensor's value can change")
+    return tuple([feature_index(key, in_features, {}, "features") for key in keys])
 
 
 def read_feature_names(feature_names: Sequence[Any] | None, in_features: int) -> list[Any] | None:

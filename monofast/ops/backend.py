@@ -42,12 +42,14 @@ def pick(
     engine = ENGINES.get(device_type(x))
     if engine is None or is_transformed() or type(x) not in _PLAIN_TYPES:
         return None
+    if load is not None and not engine.pays(kernel, x, widths, n_features, load):
+        return None
     for tensor in others:
         if type(tensor) not in _PLAIN_TYPES:
             return None
     if x.numel() == 0 or 0 in widths or not engine.takes(kernel, x, widths, n_features):
         return None
-    return engine if load is None or engine.pays(kernel, x, widths, load) else None
+    return engine
 
 
 def ordinary_widths(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[int, ...] | None:
@@ -153,15 +155,17 @@ def launch(kernel: str, like: Tensor, *arguments: Any) -> None:
 def launch_anywhere(kernel: str, like: Tensor, *arguments: Any, writes: Sequence[Tensor]) -> None:
     """`launch`, with `like` as the first argument, for a small kernel that has no reference.
 
-    On a device without it, the CPU's runs on copies, and those of `writes` are copied back.
+    On a device without it, the CPU's runs on copies, and those of `writes` are copied back. So it
+    does if one of them is lazily negated, which a kernel cannot update in place.
     """
     engine = ENGINES.get(device_type(like))
     if type(like) is FakeTensor or like.is_meta:
         return
-    if engine is not None and engine.takes(kernel, like, (), 0):
+    if engine and engine.takes(kernel, like, (), 0) and not any(map(Tensor.is_neg, writes)):
         getattr(engine.module, kernel)(engine.launch(like), like, *arguments)
         return
-    copies = {id(a): a.detach().cpu() for a in (like, *arguments) if isinstance(a, Tensor)}
+    tensors = [a for a in (like, *arguments) if isinstance(a, Tensor)]
+    copies = {id(tensor): tensor.detach().cpu().resolve_neg() for tensor in tensors}
     getattr(HOST.module, kernel)(
         HOST.launch(like), *[copies.get(id(a), a) for a in (like, *arguments)]
     )

@@ -60,6 +60,17 @@ class Chain(NamedTuple):
     def to(self, dtype: torch.dtype) -> "Chain":
         return Chain([None if p is None else p.to(dtype) for p in self.parameters], self.slopes)
 
+    def detach(self) -> "Chain":
+        return Chain([None if p is None else p.detach() for p in self.parameters], self.slopes)
+
+    def only(self, outputs: Tensor) -> "Chain":
+        """The chain that computes just these of its outputs."""
+        parameters = [*self.parameters]
+        for last in (len(self.slopes), -1):  # the last layer's weight and bias
+            if parameters[last] is not None:
+                parameters[last] = parameters[last].index_select(0, outputs)
+        return Chain(parameters, self.slopes)
+
     def penalty_rows(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         """`x` as checked rows, which under autocast get the weights' dtype, and the widths."""
         if widths := backend.ordinary_widths(x, self.parameters):

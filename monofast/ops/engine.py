@@ -1,10 +1,14 @@
 """A native module, and how to call it."""
 
+import importlib
 from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
+
+# The CPU's module, imported after torch so that it shares torch's OpenMP runtime and threads.
+native = importlib.import_module("monofast._cpu")
 
 Launch = tuple[int, int, int, bool]
 """Threads, device index (-1 for host memory), stream handle, and whether TF32 is allowed."""
@@ -25,8 +29,10 @@ class Engine:
         """Whether `kernel` can run on the rows `like` and layers of these widths."""
         raise NotImplementedError
 
-    def pays(self, kernel: str, like: Tensor, widths: tuple[int, ...], load: Load) -> bool:
-        """Whether a network's `kernel` is also faster than torch's matrix products."""
+    def pays(
+        self, kernel: str, like: Tensor, widths: tuple[int, ...], n_features: int, load: Load
+    ) -> bool:
+        """Whether `kernel` is also faster than the reference."""
         return True
 
     def describe(self, like: Tensor) -> str:

@@ -15,6 +15,8 @@ from monofast.spec import Monotone
 
 Margin = float | Tensor | ArrayLike
 
+_FEW_MARGINS = 64
+
 
 def monotone_hinge(
     x: Tensor,
@@ -38,7 +40,7 @@ def chain_hinge(
 ) -> Tensor:
     """The mean hinge of each constraint, over all rows."""
     rows, widths = chain.penalty_rows(x)
-    table = read_table(monotone, rows, widths, feature_names)
+    table, chain, widths = read_table(monotone, rows, widths, feature_names).narrowed(chain, widths)
     return hinges(chain, widths, rows, table, table.signs, read_margin(t, table), False)[0]
 
 
@@ -48,7 +50,8 @@ def read_margin(t: Margin, table: Table) -> Tensor:
     if isinstance(t, (int, float)):
         if not -math.inf < t < math.inf:
             raise ValueError(f"t must be finite, got {t}")
-        if signs.is_cpu:  # elsewhere a new value would cost a copy to the device
+        # Looking a value up beats filling a few, but a new one would cost a copy to a device.
+        if signs.is_cpu and table.n_constraints <= _FEW_MARGINS:
             return backend.constant((t,) * table.n_constraints, signs.dtype, signs.device)
         return torch.full_like(signs, t)
     if not isinstance(t, Tensor):
@@ -97,7 +100,9 @@ def hinges(
         words = mask_words(widths) if torch.is_grad_enabled() else None
         outputs = widths[-1] if detailed or t.requires_grad else 0
         return Hinge.call((slopes, table, gain, words, outputs), t, x, *chain.arguments())
-    partials, y = reference.jacobian(chain, x, table.features)
+    partials, y = reference.jacobian(chain, x, table.features if n_features < widths[0] else None)
+    if not detailed:
+        return [reference.mean_over_rows(reference.excess(partials, table, gain, t))]
     return *reference.hinge(partials, table, gain, t), y.to(t.dtype)
 
 
@@ -196,7 +201,7 @@ class Hinge(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def mean(t: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
-                partials, _ = reference.jacobian(Chain(parameters, slopes), x, table.features)
+                partials, _ = reference.jacobian(Chain(parameters, slopes), x, table.features, True)
                 return reference.hinge(partials, table, gain, t)[0]
 
             inputs = [t, x, *parameters]

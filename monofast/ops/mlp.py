@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from monofast.ops import backend, reference
@@ -21,17 +22,23 @@ def fused_mlp(
 
 
 def chain_mlp(chain: Chain, x: Tensor, any_size: bool = False) -> Tensor:
-    """With `any_size`, a kernel runs even if slower, so rounding does not depend on the batch."""
+    """With `any_size`, float32 and float64 get the kernel even where it is slower.
+
+    A row's rounding then does not depend on its batch.
+    """
     rows, widths = x, backend.ordinary_widths(x, chain.parameters)
     if widths is None or autocast_dtype(x) is not None:
         check_floating(x, "x")
         if (dtype := autocast_dtype(x)) is not None:
             chain, x = chain.to(dtype), x.to(dtype)
         rows, widths = as_rows(x), chain.check(x)
-    load = None if any_size else (rows.shape[0], chain.slopes)
+    load = None if any_size and x.dtype.itemsize > 2 else (rows.shape[0], chain.slopes)
     if not backend.pick("mlp_forward", rows, chain.parameters, widths, 0, load):
         return reference.mlp(chain, x)
-    y = Mlp.call(chain.slopes, widths[-1], rows, *chain.arguments())
+    if torch.is_grad_enabled():
+        y = Mlp.call(chain.slopes, widths[-1], rows, *chain.arguments())
+    else:
+        y = mlp_forward(rows, chain.parameters, chain.slopes, widths[-1])
     return y if rows is x else y.reshape(*x.shape[:-1], widths[-1])
 
 

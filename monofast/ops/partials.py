@@ -1,5 +1,6 @@
 """The input partials of a plain MLP."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,19 +30,35 @@ def input_partials(
 def chain_partials(chain: Chain, x: Tensor, features: Sequence[int]) -> Tensor:
     """The partials `[..., outputs, features]` in these columns of `x`."""
     rows, widths = chain.penalty_rows(x)
-    distinct = tuple(dict.fromkeys(features))
-    index = backend.constant(distinct, torch.int32, x.device)
-    load = (rows.shape[0], chain.slopes)
-    if distinct and backend.pick(
-        "partials_forward", rows, chain.parameters, widths, len(distinct), load
-    ):
+    if backend.is_traced():
+        index, repeats, is_all = _columns(features, widths[0], x.device)
+    else:  # a long list takes longer to go through than a small kernel runs
+        features = features if type(features) is range else tuple(features)
+        index, repeats, is_all = _remembered_columns(features, widths[0], x.device)
+    count, load = index.shape[0], (rows.shape[0], chain.slopes)
+    if count and backend.pick("partials_forward", rows, chain.parameters, widths, count, load):
         words = mask_words(widths) if torch.is_grad_enabled() else 0
         partials = Partials.call(chain.slopes, index, words, rows, *chain.arguments())
     else:
-        partials = reference.jacobian(chain, rows, index)[0].to(rows.dtype)
-    if len(distinct) < len(features):
-        partials = partials[..., [distinct.index(feature) for feature in features]]
+        partials = reference.jacobian(chain, rows, None if is_all else index)[0].to(rows.dtype)
+    if repeats is not None:
+        partials = partials.index_select(2, repeats)
     return partials if x.ndim == 2 else partials.reshape(*x.shape[:-1], *partials.shape[1:])
+
+
+def _columns(
+    features: Sequence[int], inputs: int, device: torch.device
+) -> tuple[Tensor, Tensor | None, bool]:
+    """The distinct columns; each feature's place in them, if any repeats; whether they are all."""
+    places = {feature: i for i, feature in enumerate(dict.fromkeys(features))}
+    distinct, repeats = tuple(places), None
+    if len(distinct) < len(features):
+        repeats = backend.constant(tuple([places[f] for f in features]), torch.int64, device)
+    is_all = len(distinct) == inputs and distinct == tuple(range(inputs))
+    return backend.constant(distinct, torch.int32, device), repeats, is_all
+
+
+_remembered_columns = functools.lru_cache(maxsize=256)(_columns)
 
 
 @backend.registered()
@@ -94,7 +111,7 @@ class Partials(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def partials(x: Tensor, *parameters: Tensor) -> Tensor:
-                return reference.jacobian(Chain(parameters, ctx.slopes), x, ctx.features)[0]
+                return reference.jacobian(Chain(parameters, ctx.slopes), x, ctx.features, True)[0]
 
             grads = backend.reference_gradients(
                 partials, [x, *parameters], [wants_x, *wanted], upstream

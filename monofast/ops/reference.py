@@ -6,7 +6,7 @@ wins, and under export, `torch.func` and `create_graph=True`.
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,12 @@ from monofast.ops.chain import Chain, autocast_dtype
 from monofast.ops.engine import real_dtype
 from monofast.ops.table import Table
 
+Gate = tuple[Tensor, float]
+"""Values that are positive where a hidden layer's units are open, and its activation's slope."""
+
+# Gathering a weight's columns costs about as much as multiplying by this many times as many.
+_GATHER_COST = 16
+
 
 def activate(z: Tensor, slope: float) -> Tensor:
     if slope == 1:
@@ -25,33 +31,74 @@ def activate(z: Tensor, slope: float) -> Tensor:
 
 
 def mlp(chain: Chain, x: Tensor) -> Tensor:
-    for weight, bias, slope in zip(chain.weights, chain.biases, [*chain.slopes, 1], strict=True):
-        x = activate(F.linear(x, weight, bias), slope)
-    return x
+    parameters, slopes = chain
+    depth = len(slopes) + 1
+    for layer in range(depth - 1):
+        x = activate(F.linear(x, parameters[layer], parameters[depth + layer]), slopes[layer])
+    return F.linear(x, parameters[depth - 1], parameters[-1])
 
 
-def jacobian(chain: Chain, x: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-    """The partials `[rows, outputs, features]` in closed form, and the detached output."""
-    if x.is_cpu:  # like the CPU kernels, and so with the same masks
+def jacobian(
+    chain: Chain, x: Tensor, features: Tensor | None, like_kernel: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The partials `[rows, outputs, features]` in closed form, and the detached output.
+
+    `features` is None for all columns. The CPU kernels compute half precision in float32, and
+    `like_kernel` does so too, to find the same masks.
+    """
+    traced = backend.is_traced()
+    if x.is_cpu and (like_kernel or traced):
         chain, x = chain.to(real_dtype(x.dtype)), x.to(real_dtype(x.dtype))
+    attached = traced or torch.is_grad_enabled()
     with full_precision(x):
-        gates = []
-        y = x.detach()
-        layers = zip(chain.weights, chain.biases, [*chain.slopes, 1], strict=True)
-        for weight, bias, slope in layers:
-            z = F.linear(y, weight.detach(), None if bias is None else bias.detach())
-            y = activate(z, slope)
-            gates.append((y if slope == 0 else z, slope))
-        gates.pop()
+        if attached:
+            gates, y, finite = _gates(chain.detach(), x.detach())
+            unused = [bias for bias in chain.biases if bias is not None]
+            unused = [torch.cat(unused)] if len(unused) > 1 else unused  # fewer nodes in the graph
+            unused += [x] if traced or x.requires_grad else []
+            zero = zero_of(unused) if unused else None
+        else:
+            (gates, y, finite), zero = _gates(chain, x), None
+        partials = _sweep(chain.weights, gates, features, x.shape[0], zero)
+    return partials if finite else partials + poison(x, y), y
 
-        links = [chain.weights[0].index_select(1, features), *chain.weights[1:]]
-        from_outputs = y.shape[1] <= features.shape[0]  # whichever end needs fewer sweeps
-        links = links[::-1] if from_outputs else [link.T for link in links]
-        carried = links[0].unsqueeze(1).expand(-1, x.shape[0], -1)
-        for (z, slope), link in zip(gates[::-1] if from_outputs else gates, links[1:], strict=True):
-            carried = _pass_gate(carried, z, slope) @ link
+
+def _gates(chain: Chain, x: Tensor) -> tuple[list[Gate], Tensor, bool]:
+    """The hidden layers' gates, the output, and whether it and `x` are surely finite."""
+    weights, biases = chain.weights, chain.biases
+    z = F.linear(x, weights[0], biases[0])
+    # What is not finite in `x` spreads to `z`, so the narrower of the two tells.
+    finite = not chain.slopes or surely_finite(z if z.shape[1] < x.shape[1] else x)
+    gates = []
+    for weight, bias, slope in zip(weights[1:], biases[1:], chain.slopes, strict=True):
+        y = z.relu_() if slope == 0 else activate(z, slope)
+        gates.append((z, slope))
+        z = F.linear(y, weight, bias)
+    return gates, z, finite and surely_finite(z)
+
+
+def _sweep(
+    weights: Sequence[Tensor],
+    gates: list[Gate],
+    features: Tensor | None,
+    rows: int,
+    zero: Tensor | None,
+) -> Tensor:
+    """The product of the weights and the gates' derivatives, plus `zero`."""
+    links, inputs = [*weights], weights[0].shape[1]
+    n_features = inputs if features is None else features.shape[0]
+    from_outputs = links[-1].shape[0] <= n_features  # whichever end needs fewer sweeps
+    if features is not None and not (gates and from_outputs and n_features * _GATHER_COST > inputs):
+        links[0], features = links[0].index_select(1, features), None
+    links = links[::-1] if from_outputs else [link.T for link in links]
+    first = links[0] if zero is None else links[0] + zero
+    carried = first.unsqueeze(1).expand(-1, rows, -1)
+    for (z, slope), link in zip(gates[::-1] if from_outputs else gates, links[1:], strict=True):
+        carried = _pass_gate(carried, z, slope) @ link
+    if features is not None:
+        carried = carried.gather(2, features.long().expand(*carried.shape[:2], -1))
     partials = carried.permute(1, 0, 2) if from_outputs else carried.permute(1, 2, 0)
-    return partials + poison(x, y) + zero_of([x, *chain.biases]).to(partials.dtype), y
+    return partials if gates else partials.clone()  # which must not be a view of the weight
 
 
 def excess(partials: Tensor, table: Table, gain: Tensor, t: Tensor) -> Tensor:
@@ -103,7 +150,7 @@ def poison(x: Tensor, y: Tensor) -> Tensor:
 def zero_of(tensors: Iterable[Tensor | None]) -> Tensor:
     """A zero that gives each tensor a gradient of zeros; optimizers and DDP treat None apart."""
     nothing = [tensor[..., :0].sum() for tensor in tensors if tensor is not None]
-    return torch.stack(nothing).sum()
+    return nothing[0] if len(nothing) == 1 else torch.stack(nothing).sum()
 
 
 def full_precision(x: Tensor) -> contextlib.AbstractContextManager[object]:
@@ -118,5 +165,5 @@ def _pass_gate(carried: Tensor, z: Tensor, slope: float) -> Tensor:
     if slope == 1:
         return carried
     if slope == 0:
-        return torch.ops.aten.threshold_backward(carried, z, 0)
-    return torch.ops.aten.leaky_relu_backward(carried, z, slope, False)
+        return torch.ops.aten.threshold_backward.default(carried, z, 0)
+    return torch.ops.aten.leaky_relu_backward.default(carried, z, slope, False)

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from monofast.ops import backend, switch_reference, switch_staged
 from monofast.ops.chain import as_rows, autocast_dtype, check_floating, raise_mismatch
-from monofast.ops.switch_activation import LEAKY, Activation, read_activation
+from monofast.ops.engine import Load
+from monofast.ops.switch_activation import LEAKY, RELU, Activation, read_activation
 
 
 def switch_linear(
@@ -35,7 +36,8 @@ def switch_linear(
         rows, widths = as_rows(x), (weight.shape[1], weight.shape[0])
 
     parameters = weight, bias
-    fused = backend.pick("switch_forward", rows, parameters, widths) is not None
+    load = switch_load(rows, activation, on_output)
+    fused = backend.pick("switch_forward", rows, parameters, widths, 0, load) is not None
     if not fused and (0 in widths or not backend.pick("switch_stage", rows, parameters)):
         return switch_reference.switch(x, weight, bias, activation, on_output)
     if torch.is_grad_enabled() and (
@@ -47,6 +49,12 @@ def switch_linear(
     else:
         y, _ = _forward(rows, weight, bias, activation, on_output, fused, False)
     return y if x.ndim == 2 else y.reshape(*x.shape[:-1], widths[1])
+
+
+def switch_load(rows: Tensor, activation: Activation, on_output: bool) -> Load | None:
+    """None where the kernel must run even if slower, because only it is exactly monotone."""
+    is_exact = not on_output and (activation.family == RELU or activation.is_identity())
+    return None if is_exact and rows.dtype.itemsize > 2 else (rows.shape[0], ())
 
 
 def is_on_output(switch: str, activation: Activation) -> bool:

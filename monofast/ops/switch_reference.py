@@ -4,6 +4,7 @@ It runs wherever no kernel does: on other devices, and under export, `torch.func
 `create_graph=True`.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -19,10 +20,10 @@ def switch(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, on_output: bool
 ) -> Tensor:
     # Unlike `abs` or a pair of clamps, this gives a weight of zero exactly the gradient of W⁺.
-    negative = weight < 0
+    minus = F.hardtanh(weight, -math.inf, 0.0)
+    plus = weight - minus
     if activation.is_identity():
-        return F.linear(x, torch.where(negative, -weight, weight), bias)
-    plus, minus = weight.masked_fill(negative, 0), weight.masked_fill(~negative, 0)
+        return F.linear(x, plus - minus, bias)
     if on_output:
         return activation.of(F.linear(x, plus, bias)) - activation.of(F.linear(x, minus, bias))
     return F.linear(activation.of(x), plus, bias) + F.linear(activation.of(-x), minus)

@@ -4,6 +4,7 @@ At the widths of a tabular model, a call per layer would cost more than the kern
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from monofast.ops.switch_reference import Columns
 
 Switches = Sequence[tuple[Activation, bool]]
 """Each switch's activation, and whether that is on its output."""
+
+_LEAST_UNFUSED_WORK = 2**24  # multiply-adds in a layer; fewer cannot repay a call per layer
 
 
 def fused_tower(
@@ -38,6 +41,8 @@ def fused_tower(
     for sizes in itertools.pairwise(widths[1:]):
         if not engine.takes("switch_forward", rows, sizes, 0):
             return None
+    if x.dtype.itemsize == 2 and not _pays(engine, rows, widths):
+        return None
     signs = backend.constant(columns.signs, torch.int32, x.device)
     plan = engine, columns, (signs, columns[1:]), switches, widths[-1]
     if torch.is_grad_enabled():
@@ -49,6 +54,16 @@ def fused_tower(
 
 Plan = tuple[Engine, Columns, Any, Switches, int]
 """The engine, the columns, those again as the kernels read them, the switches, the outputs."""
+
+
+def _pays(engine: Engine, x: Tensor, widths: tuple[int, ...]) -> bool:
+    """Whether the largest layer's kernel is the faster way. In half precision it may not be."""
+    layers = [*itertools.pairwise(widths)]
+    largest = max(layers, key=math.prod)
+    if x.shape[0] * math.prod(largest) < _LEAST_UNFUSED_WORK:
+        return True
+    kernel = "mlp_forward" if largest is layers[0] else "switch_forward"
+    return engine.pays(kernel, x, largest, 0, (x.shape[0], ()))
 
 
 def _forward(

@@ -1,15 +1,19 @@
 """A list of constraints in the form that the kernels read."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from monofast.ops import backend
-from monofast.ops.engine import real_dtype
-from monofast.spec import Constraint, Monotone, parse_monotone
+from monofast.ops.chain import Chain
+from monofast.ops.engine import native, real_dtype
+from monofast.spec import Constraint, Monotone, constrained_outputs, parse_monotone
+
+_MOST_REMEMBERED = 256
+_remembered: dict[Hashable, "Table"] = {}
 
 
 class Table(NamedTuple):
@@ -22,6 +26,8 @@ class Table(NamedTuple):
     signs: Tensor  # per constraint
     n_features: int
     n_constraints: int
+    outputs: Tensor | None  # the constrained outputs, ascending, if there are others too
+    narrow: "Table | None"  # then, the table for a network that has only those
 
     @staticmethod
     def of(
@@ -34,6 +40,12 @@ class Table(NamedTuple):
         slots = [-1] * (outputs * len(features))
         for slot, position in enumerate(positions):
             slots[position] = slot
+        kept, index, narrow = constrained_outputs(constraints), None, None
+        if 0 < len(kept) < outputs:
+            rank = {output: i for i, output in enumerate(kept)}
+            renumbered = [Constraint(rank[output], *rest) for output, *rest in constraints]
+            index = backend.constant(kept, torch.int64, device)
+            narrow = Table.of(renumbered, len(kept), dtype, device)
         return Table(
             backend.constant(tuple(features), torch.int32, device),
             backend.constant(tuple(slots), torch.int32, device),
@@ -44,7 +56,20 @@ class Table(NamedTuple):
             ),
             len(features),
             len(constraints),
+            index,
+            narrow,
         )
+
+    def narrowed(
+        self, chain: Chain, widths: tuple[int, ...]
+    ) -> tuple["Table", Chain, tuple[int, ...]]:
+        """This table, the chain and its widths, without the outputs that have no constraint.
+
+        The constraints keep their order, and gradients reach the original parameters.
+        """
+        if self.outputs is None or self.narrow is None:
+            return self, chain, widths
+        return self.narrow, chain.only(self.outputs), (*widths[:-1], self.outputs.shape[0])
 
 
 def read_table(
@@ -52,25 +77,42 @@ def read_table(
 ) -> Table:
     """The table for the argument `monotone` on the rows `x` and a network of these widths."""
     inputs, outputs = widths[0], widths[-1]
-    if feature_names is None and not backend.is_traced():
-        try:  # parsing costs as much as a small kernel, so the usual forms are remembered
-            if type(monotone) is dict:
-                return _remembered(dict, (*monotone.items(),), inputs, outputs, x.dtype, x.device)
-            if type(monotone) is list or type(monotone) is tuple:
-                return _remembered(list, (*monotone,), inputs, outputs, x.dtype, x.device)
-        except TypeError:  # unhashable, as a matrix is, or wrong, which the parser will say again
+    key = None
+    if not backend.is_traced() and (signs := _signs_key(monotone)) is not None:
+        # Parsing can cost far more than the kernel, so tables are remembered by their contents.
+        feature_names = None if feature_names is None else tuple(feature_names)
+        key = signs, feature_names, inputs, outputs, x.dtype, x.device
+        try:
+            return _remembered[key]
+        except KeyError:
             pass
+        except TypeError:  # unhashable, and so wrong, which the parser will say
+            key = None
     constraints = parse_monotone(monotone, inputs, outputs, feature_names)
-    return Table.of(constraints, outputs, x.dtype, x.device)
+    table = Table.of(constraints, outputs, x.dtype, x.device)
+    if key is not None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[key] = table
+    return table
 
 
-@functools.lru_cache(maxsize=256)
-def _remembered(
-    form: type,
-    items: tuple[Any, ...],
-    features: int,
-    outputs: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> Table:
-    return Table.of(parse_monotone(form(items), features, outputs), outputs, dtype, device)
+def _signs_key(monotone: Any) -> Hashable | None:
+    """A value that is equal only for arguments that state the same signs, or None if unsure."""
+    kind = type(monotone)
+    if kind is dict:
+        return (*monotone, *monotone.values())
+    if kind is list or kind is tuple:
+        if (key := native.signs_key(monotone)) is not None:
+            return key
+    elif kind is not np.ndarray and kind is not Tensor:
+        return None
+    try:
+        signs = monotone.numpy(force=True) if kind is Tensor else np.asarray(monotone)
+    except (TypeError, ValueError, RuntimeError):  # ragged, or of a type that NumPy lacks
+        return None
+    if signs.dtype.kind not in "biuf":
+        return None
+    flat = signs.ravel()
+    (places,) = (flat != 0).nonzero()
+    return signs.shape, signs.dtype.str, places.tobytes(), flat[places].tobytes()

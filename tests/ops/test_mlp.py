@@ -37,6 +37,13 @@ def test_large_shapes(device, dtype, case, threads):
     check(case, dtype, device)
 
 
+@pytest.mark.parametrize("widths", [[1000, 1], [333, 3, 200, 2], [1100, 2, 1]], ids=str)
+@pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
+def test_thin_layers(device, dtype, widths):
+    for rows, wants_x in [(1, True), (37, False), (300, False)]:
+        check(oracle.Case(widths, rows, slopes=(0.1, 0.0)), dtype, device, wants_x)
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("place", ["x", "0.weight", "2.weight", "2.bias"])
 def test_nan_and_infinity_spread_as_in_pytorch(device, place, bad):

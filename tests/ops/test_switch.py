@@ -285,3 +285,16 @@ def test_refuses_activations_that_may_decrease(activation, reason):
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         mf.switch_linear(**{"x": torch.ones(4, 3), "weight": torch.ones(2, 3), **change})
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("widths", [(1, 300), (70, 9), (333, 150)], ids=str)
+def test_a_few_rows_get_the_bits_that_they_get_in_a_batch(device, widths, dtype, switch):
+    skip_unless_fused(dtype, device, *widths)
+    like = {"dtype": dtype, "device": device}
+    x, weight = torch.randn(150, widths[0], **like), torch.randn(widths[::-1], **like)
+    bias = torch.randn(widths[1], **like)
+    whole = mf.switch_linear(x, weight, bias, "relu", switch)
+    for rows in range(1, 11):
+        assert torch.equal(mf.switch_linear(x[-rows:], weight, bias, "relu", switch), whole[-rows:])
