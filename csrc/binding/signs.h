@@ -1,6 +1,7 @@
 // Recognises a `monotone` argument that is given as lists, far faster than Python can walk them.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "binding/call.h"
@@ -21,16 +22,15 @@ inline double plain_number(PyObject* object) {
 inline py::object signs_key(const Items& signs) {
   // Python has one object for the int 0, so most rows are passed over by their pointers alone.
   const py::int_ zero(0);
+  std::vector<PyObject*> zeros;
   std::vector<int64_t> key;
   int64_t position = 0;
   const auto add = [&](PyObject* row) {
     PyObject** entries = PySequence_Fast_ITEMS(row);
     const Py_ssize_t size = PySequence_Fast_GET_SIZE(row);
-    uintptr_t differences = 0;
-    for (Py_ssize_t i = 0; i < size; ++i) {
-      differences |= uintptr_t(entries[i]) ^ uintptr_t(zero.ptr());
-    }
-    for (Py_ssize_t i = 0; differences && i < size; ++i) {
+    if (position > 0) zeros.resize(size, zero.ptr());
+    const bool is_blank = position > 0 && std::equal(entries, entries + size, zeros.data());
+    for (Py_ssize_t i = 0; !is_blank && i < size; ++i) {
       if (entries[i] == zero.ptr()) continue;
       const double sign = plain_number(entries[i]);
       if (sign == 0) continue;

@@ -72,7 +72,8 @@ _LEAST_GAIN = 1.1  # in doubt the reference runs, which is never far behind plai
 _BLOCK = 64  # rows; a kernel gives no thread fewer
 _SETUP_ROWS = 16  # a kernel's buffers cost as much as this many more rows
 _SETUP_RESULTS = 4  # and starting on a row as much as this many more results
-_PARALLEL_SHARE = 0.5  # of a core, that each further thread gives torch's many short ops
+_FURTHER_THREAD = 0.5  # what one adds to the speed of torch's many short ops
+_LEAST_SHARE = 10_000  # nanoseconds of a layer, below which yet another thread adds nothing
 _MOST_GRADIENT_COPIES = 2**28  # elements; in a backward pass each thread has its own gradients
 # In larger layers the vendor's product can be as fast as ours, whatever these prices say. Only the
 # skipping of closed units then repays recomputing the forward pass in the backward pass.
@@ -140,8 +141,9 @@ def crossovers(
         team = min(threads, math.ceil(rows / _BLOCK))
         kernel = overhead + weights + (rows * products + (rows + _SETUP_ROWS) * values) / team
         overhead, weights, products, values = theirs
-        speedup = 1 + _PARALLEL_SHARE * (threads - 1)
-        return kernel * _LEAST_GAIN < overhead + (weights + rows * (products + values)) / speedup
+        serial = weights + rows * (products + values)
+        team = min(threads, max(2, int(serial / (work.layer * _LEAST_SHARE))))
+        return kernel * _LEAST_GAIN < overhead + serial / (1 + _FURTHER_THREAD * (team - 1))
 
     changes: list[int] = []
     for rows in _ROW_COUNTS:

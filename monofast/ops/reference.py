@@ -89,14 +89,14 @@ def _sweep(
     n_features = inputs if features is None else features.shape[0]
     from_outputs = links[-1].shape[0] <= n_features  # whichever end needs fewer sweeps
     if features is not None and not (gates and from_outputs and n_features * _GATHER_COST > inputs):
-        links[0], features = links[0].index_select(1, features), None
+        links[0], features = _columns(links[0], features), None
     links = links[::-1] if from_outputs else [link.T for link in links]
     first = links[0] if zero is None else links[0] + zero
     carried = first.unsqueeze(1).expand(-1, rows, -1)
     for (z, slope), link in zip(gates[::-1] if from_outputs else gates, links[1:], strict=True):
         carried = _pass_gate(carried, z, slope) @ link
     if features is not None:
-        carried = carried.gather(2, features.long().expand(*carried.shape[:2], -1))
+        carried = _columns(carried, features)
     partials = carried.permute(1, 0, 2) if from_outputs else carried.permute(1, 2, 0)
     return partials if gates else partials.clone()  # which must not be a view of the weight
 
@@ -105,7 +105,7 @@ def excess(partials: Tensor, table: Table, gain: Tensor, t: Tensor) -> Tensor:
     """`[t − gain·partial]₊` as `[rows, constraints]`, or `[groups, ...]` for a matrix `t`."""
     partials = partials if partials.ndim == 2 else partials.flatten(1)
     if partials.shape[1] != table.n_constraints:
-        partials = partials.index_select(1, table.positions)
+        partials = _columns(partials, table.positions)
     if t.ndim > 1:
         partials, t = partials.unflatten(0, (len(t), len(partials) // len(t))), t.unsqueeze(1)
     if not surely_finite(partials):
@@ -158,6 +158,11 @@ def full_precision(x: Tensor) -> contextlib.AbstractContextManager[object]:
     if autocast_dtype(x) is None:
         return contextlib.nullcontext()
     return torch.autocast(x.device.type, enabled=False)
+
+
+def _columns(tensor: Tensor, index: Tensor) -> Tensor:
+    """`tensor[..., index]`. The backward pass of `index_select` would run an op per column."""
+    return tensor.gather(-1, index.long().expand(*tensor.shape[:-1], -1))
 
 
 def _pass_gate(carried: Tensor, z: Tensor, slope: float) -> Tensor:

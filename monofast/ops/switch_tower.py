@@ -22,6 +22,7 @@ Switches = Sequence[tuple[Activation, bool]]
 """Each switch's activation, and whether that is on its output."""
 
 _LEAST_UNFUSED_WORK = 2**24  # multiply-adds in a layer; fewer cannot repay a call per layer
+_LEAST_SIGNED_ROWS = 256  # fewer cannot repay making the signed weight by torch's ops
 
 
 def fused_tower(
@@ -60,10 +61,10 @@ def _pays(engine: Engine, x: Tensor, widths: tuple[int, ...]) -> bool:
     """Whether the largest layer's kernel is the faster way. In half precision it may not be."""
     layers = [*itertools.pairwise(widths)]
     largest = max(layers, key=math.prod)
-    if x.shape[0] * math.prod(largest) < _LEAST_UNFUSED_WORK:
+    rows, is_signed = x.shape[0], largest is layers[0]
+    if rows * math.prod(largest) < _LEAST_UNFUSED_WORK or (is_signed and rows < _LEAST_SIGNED_ROWS):
         return True
-    kernel = "mlp_forward" if largest is layers[0] else "switch_forward"
-    return engine.pays(kernel, x, largest, 0, (x.shape[0], ()))
+    return engine.pays("mlp_forward" if is_signed else "switch_forward", x, largest, 0, (rows, ()))
 
 
 def _forward(
