@@ -17,9 +17,7 @@ from monofast.ops.partials import chain_partials
 from monofast.ops.table import read_table
 from monofast.spec import (
     Monotone,
-    constrained_outputs,
     declared_sizes,
-    parse_monotone,
     select_features,
 )
 from monofast.structure import read_mlp
@@ -76,14 +74,12 @@ def monotone_hinge(
     declared = declared_sizes(monotone)[1]
     assumed = declared or 1
     table = read_table(monotone, x, (x.shape[-1], assumed), feature_names)
-    swept = None
-    if assumed > 1:
-        swept = constrained_outputs(parse_monotone(monotone, x.shape[-1], assumed, feature_names))
-    partials, outputs, traits = jacobian(model, x, Wanted(table.features, swept), declared)
+    partials, outputs, traits = jacobian(model, x, Wanted(table.features, table.kept), declared)
     if traits.without_gradient:
         _refuse_features_without_gradient(table.features.tolist(), traits.without_gradient)
     if outputs != assumed:
         table = read_table(monotone, x, (x.shape[-1], outputs), feature_names)
+    table = table.narrow or table
     margin = read_margin(t, table)
     if traits.axes:
         values = worst_excess(partials, table, margin)

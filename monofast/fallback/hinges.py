@@ -79,7 +79,9 @@ class Prober(NamedTuple):
         partials, y, undefined = _where_defined(measure, probes)
         if undefined is None and not self.layout.step_shape:
             return Hinges(*reference.hinge(partials, self.table, self.gain, self.t)), y
-        partials = partials.unflatten(1, (self.out_features, steps, -1)).transpose(1, 2).flatten(2)
+        partials = (
+            partials.unflatten(1, (-1, steps, self.table.n_features)).transpose(1, 2).flatten(2)
+        )
         slopes = partials.index_select(2, self.table.positions) * self.gain
         slopes = slopes.unflatten(0, (len(self.t), -1))
         ignored = torch.zeros_like(slopes, dtype=torch.bool)

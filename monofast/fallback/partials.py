@@ -21,6 +21,7 @@ class Jacobian(NamedTuple):
     partials: Tensor
     """`[rows, outputs * features]`, or `[samples, positions, outputs, steps, features]`."""
     outputs: int
+    """How many the model has, wanted or not."""
     traits: Traits
 
 
@@ -38,8 +39,8 @@ def jacobian(model: Model, x: Tensor, wanted: Wanted, out_features: int | None =
     def probe(x: Tensor, _: list[Tensor]) -> tuple[Tensor, tuple[int, Traits]]:
         traits = traits_of(model, x)
         if traits.axes:
-            partials = _of_series(model, traits.layout(x), x, wanted, out_features)
-            return partials, (partials.shape[2], traits)
+            partials, outputs = _of_series(model, traits.layout(x), x, wanted, out_features)
+            return partials, (outputs, traits)
         partials, y = sweep([model], as_rows(x), wanted)
         return partials, (y.shape[1], traits)
 
@@ -90,7 +91,7 @@ def at_every_step(features: Tensor, samples: Tensor) -> Tensor:
 
 def _of_series(
     model: Model, layout: Layout, x: Tensor, wanted: Wanted, out_features: int | None
-) -> Tensor:
+) -> tuple[Tensor, int]:
     samples = layout.samples(x)
     sizes: list[int] = []
 
@@ -101,4 +102,6 @@ def _of_series(
 
     every = Wanted(at_every_step(wanted.features, samples))
     partials, _ = sweep([flat_model], samples.flatten(1), every)
-    return partials.view(*sizes, layout.steps, len(wanted.features))
+    partials = partials.view(*sizes, layout.steps, len(wanted.features))
+    kept = [k for k in wanted.outputs or range(sizes[2]) if k < sizes[2]]
+    return partials[:, :, kept], sizes[2]

@@ -15,7 +15,7 @@ Model = Callable[[Tensor], Tensor]
 
 
 class Wanted(NamedTuple):
-    """Which partials to compute. Those of any other output are left at zero."""
+    """Which partials to compute."""
 
     features: Tensor
     outputs: tuple[int, ...] | None = None  # all of them
@@ -29,7 +29,7 @@ def needs_vjp() -> bool:
 def sweep(
     layers: Sequence[Any], x: Tensor, wanted: Wanted, finite_input: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The partials `[rows, outputs * features]` of `layers` called in turn, and their output.
+    """The wanted partials `[rows, outputs * features]` of `layers`, and their whole output.
 
     The partials are NaN in a row whose output is not finite, and with `finite_input` also in one
     whose input is not. The output is detached.
@@ -99,10 +99,9 @@ def _assemble(
     if y.shape[1] == 1:
         partials, total = pull_back(torch.ones_like(y)), y
     else:
-        every, columns = range(y.shape[1]), torch.arange(y.shape[1], device=y.device)
-        swept = {k: pull_back((columns == k).to(y.dtype).expand_as(y)) for k in outputs or every}
-        zeros = torch.zeros_like(next(iter(swept.values())))
-        partials = torch.cat([swept.get(k, zeros) for k in every], 1)
+        columns = torch.arange(y.shape[1], device=y.device)
+        directions = [(columns == k).to(y.dtype) for k in outputs or range(y.shape[1])]
+        partials = torch.cat([pull_back(direction.expand_as(y)) for direction in directions], 1)
         total = y.sum(1, keepdim=True, dtype=real_dtype(y.dtype))
     # Zero times the total is the NaN of a bad row, and gives the last bias its gradient of zeros.
     if is_compiling():  # which may fold a product with zero

@@ -25,19 +25,28 @@ def fallback_term(
     term: Term,
     constraints: tuple[Constraint, ...],
     wanted: Wanted,
+    out_features: int,
     x: Tensor,
     probes: Tensor | None,
     box_decay: float,
     compiled_traits: Callable[[Tensor], Traits],
 ) -> Tensor:
-    """The term on the batch `x`, in the shape in which the model takes it."""
-    out_features = term.scale.shape[1]
+    """The term on the batch `x`, in the shape in which the model takes it.
+
+    `term` is for the `wanted` outputs alone, out of the model's `out_features`.
+    """
+
+    def kept(y: Tensor) -> Tensor:
+        if wanted.outputs is not None:
+            y = y.index_select(1, backend.constant(wanted.outputs, torch.int64, y.device))
+        return y.to(term.t.dtype)
+
     if (layers := row_wise_layers(model)) is not None:
 
         def evaluate(points: Tensor, gain: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             partials, y = of_layers(model, layers, points, wanted)
             check_outputs(y.shape[1], out_features)
-            return *reference.hinge(partials, term.table, gain, term.t), y.to(gain.dtype)
+            return *reference.hinge(partials, term.table, gain, term.t), kept(y)
 
         return staged_term(term, evaluate, as_rows(x), probes, box_decay)
 
@@ -68,7 +77,7 @@ def fallback_term(
             (mean, rates), y = prober.by_gradients(points)
         if not reference.surely_finite(batch):
             mean = mean + _nan_unless_missing_is_handled(prober, batch)
-        return mean, (rates, y.to(gain.dtype), extent)
+        return mean, (rates, kept(y), extent)
 
     refuse_transforms()
     mean, (rates, y, extent) = scope.run(model, x, probe)

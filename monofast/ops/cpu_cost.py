@@ -67,6 +67,7 @@ _REFERENCE_FACTORS = {
     torch.bfloat16: _IN_HARDWARE if native.multiplies_bfloat16() else _EMULATED,
     torch.float16: _EMULATED,
 }
+_WIDENED = Factors(1.6, 3, 1, 1.2)  # the reference copies half precision to float32 for partials
 
 _LEAST_GAIN = 1.1  # in doubt the reference runs, which is never far behind plain PyTorch
 _BLOCK = 64  # rows; a kernel gives no thread fewer
@@ -134,7 +135,8 @@ def crossovers(
         return ()
     work = count_work(widths, n_features, backward)
     ours = _times(work, _KERNEL[op, backward], _KERNEL_FACTORS[dtype])
-    theirs = _times(work, _REFERENCE[op, backward], _REFERENCE_FACTORS[dtype])
+    factors = _WIDENED if op == "jacobian" and dtype.itemsize == 2 else _REFERENCE_FACTORS[dtype]
+    theirs = _times(work, _REFERENCE[op, backward], factors)
 
     def is_faster(rows: int) -> bool:
         overhead, weights, products, values = ours

@@ -201,7 +201,7 @@ class Hinge(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def mean(t: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
-                partials, _ = reference.jacobian(Chain(parameters, slopes), x, table.features, True)
+                partials, _ = reference.jacobian(Chain(parameters, slopes), x, table.features)
                 return reference.hinge(partials, table, gain, t)[0]
 
             inputs = [t, x, *parameters]

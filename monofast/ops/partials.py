@@ -111,7 +111,7 @@ class Partials(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def partials(x: Tensor, *parameters: Tensor) -> Tensor:
-                return reference.jacobian(Chain(parameters, ctx.slopes), x, ctx.features, True)[0]
+                return reference.jacobian(Chain(parameters, ctx.slopes), x, ctx.features)[0]
 
             grads = backend.reference_gradients(
                 partials, [x, *parameters], [wants_x, *wanted], upstream

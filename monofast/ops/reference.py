@@ -38,16 +38,14 @@ def mlp(chain: Chain, x: Tensor) -> Tensor:
     return F.linear(x, parameters[depth - 1], parameters[-1])
 
 
-def jacobian(
-    chain: Chain, x: Tensor, features: Tensor | None, like_kernel: bool = False
-) -> tuple[Tensor, Tensor]:
+def jacobian(chain: Chain, x: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor]:
     """The partials `[rows, outputs, features]` in closed form, and the detached output.
 
-    `features` is None for all columns. The CPU kernels compute half precision in float32, and
-    `like_kernel` does so too, to find the same masks.
+    `features` is None for all columns.
     """
     traced = backend.is_traced()
-    if x.is_cpu and (like_kernel or traced):
+    # Like the CPU kernels, and so with the same masks. Sums in bfloat16 can be several percent off.
+    if x.is_cpu and x.dtype.itemsize == 2:
         chain, x = chain.to(real_dtype(x.dtype)), x.to(real_dtype(x.dtype))
     attached = traced or torch.is_grad_enabled()
     with full_precision(x):

@@ -26,8 +26,10 @@ class Table(NamedTuple):
     signs: Tensor  # per constraint
     n_features: int
     n_constraints: int
-    outputs: Tensor | None  # the constrained outputs, ascending, if there are others too
-    narrow: "Table | None"  # then, the table for a network that has only those
+    # These have defaults because a pickle of format version 1 lacks them.
+    outputs: Tensor | None = None  # the constrained outputs, ascending, if there are others too
+    narrow: "Table | None" = None  # then, the table for a network that has only those
+    kept: tuple[int, ...] | None = None  # and `outputs` as numbers
 
     @staticmethod
     def of(
@@ -58,6 +60,7 @@ class Table(NamedTuple):
             len(constraints),
             index,
             narrow,
+            None if narrow is None else kept,
         )
 
     def narrowed(

@@ -145,8 +145,8 @@ class WholeTerm(backend.Function):
 
             return None, None, *backend.reference_gradients(staged, parameters, wanted, upstream)
         grads = backend.empty_gradients(parameters, wanted)
+        note_written(term.ledger)  # first, since Ctrl-C may come after the ledger is written
         engine.module.term_backward(
             engine.launch(x), parameters, slopes, tape, term, box_decay, upstream, grads
         )
-        note_written(term.ledger)
         return None, None, *grads

@@ -20,7 +20,7 @@ from monofast.ops import backend, reference
 from monofast.ops.chain import Chain, check_floating
 from monofast.ops.engine import real_dtype
 from monofast.ops.term import Term, chain_term
-from monofast.spec import Monotone, constrained_outputs, parse_monotone, read_feature_names
+from monofast.spec import Monotone, parse_monotone, read_feature_names
 from monofast.structure import read_mlp, unwrap
 from monofast.training import compiled, settings
 from monofast.training.loss_scale import gradient_size
@@ -121,7 +121,6 @@ class MonotoneConstraint(ConstraintState):
             like,
         )
         self.__dict__["model"] = model
-        self._swept = constrained_outputs(self.constraints)
         self.alpha = settings.fraction(alpha, "alpha")
         self.n_probes = settings.integer(n_probes, "n_probes", 1, 2**28)
         self.box_decay = None if box_decay is None else settings.fraction(box_decay, "box_decay")
@@ -171,14 +170,14 @@ class MonotoneConstraint(ConstraintState):
             return self._nothing(chain, x)
 
         state: dict[str, Any] = self._buffers
-        table = self._table
+        table, scale = self._table.narrow or self._table, self._kept_scale()
         term = Term(
             state["mu"],
             state["first_mu"],
             state["t"],
             state["box"],
             state["pinned"],
-            state["output_scale"],
+            scale,
             state["counter"],
             self.ledger.values,
             table.features,
@@ -195,15 +194,23 @@ class MonotoneConstraint(ConstraintState):
                 unwrap(self.model),
                 term,
                 self.constraints,
-                Wanted(table.features, self._swept),
+                Wanted(table.features, self._table.kept),
+                self.out_features,
                 x,
                 probes,
                 box_decay,
                 lambda batch: compiled.traced_traits(self._key, batch),
             )
         else:
+            _, chain, widths = self._table.narrowed(chain, widths)
             value = chain_term(term, chain, widths, x, probes, box_decay)
         return value if self.process_group is False else ddp.averaged(self.model, value)
+
+    def _kept_scale(self) -> Tensor:
+        """`output_scale` of the outputs that have a constraint, which are all that kernels see."""
+        state: dict[str, Any] = self._buffers
+        scale, kept = state["output_scale"], self._table.outputs
+        return scale if kept is None else scale.index_select(1, kept)
 
     def _warn_if_never_stepped(self) -> None:
         if self.ledger.passes() >= _MOST_UNSTEPPED:
@@ -222,7 +229,7 @@ class MonotoneConstraint(ConstraintState):
         if not isinstance(chain, str):
             trained = chain.parameters
         elif self.constraints and fsdp.is_sharded(self.model):
-            wanted = Wanted(self._table.features, self._swept)
+            wanted = Wanted(self._table.features, self._table.kept)
             trained = [jacobian(self.model, x[:0], wanted).partials]
         elif self.constraints and (x.is_meta or fsdp.in_process_group()):
             model = self.model
@@ -268,13 +275,14 @@ class MonotoneConstraint(ConstraintState):
         ledger = self.ledger
         if self.constraints:
             state: dict[str, Any] = self._buffers
+            scale = self._kept_scale()
             written = (
                 ledger.values,
                 state["mu"],
                 state["t"],
                 state["first_mu"],
                 state["violation_rate"],
-                state["output_scale"],
+                scale,
                 state["box"],
                 state["counter"],
             )
@@ -293,6 +301,8 @@ class MonotoneConstraint(ConstraintState):
                 self._t_lr,
                 writes=written,
             )
+            if self._table.outputs is not None:
+                self.output_scale.index_copy_(1, self._table.outputs, scale)
         ledger.mark_empty()
 
     @torch.compiler.disable
@@ -303,6 +313,8 @@ class MonotoneConstraint(ConstraintState):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
+        for derived in ("ledger", "_table", "_exact", "_free", "_outputs", "_key"):
+            del state[derived]  # so that a pickle names no class that may change
         if self.process_group is not False:  # a group belongs to its process
             state["process_group"] = None
         return state

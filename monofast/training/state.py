@@ -10,7 +10,7 @@ from monofast.initialised import Initialised, is_pretrained
 from monofast.ops.backend import is_traced
 from monofast.ops.engine import real_dtype
 from monofast.ops.table import Table
-from monofast.spec import Constraint
+from monofast.spec import Constraint, constrained_outputs
 from monofast.training import rounding
 from monofast.training.ledger import Ledger
 
@@ -97,8 +97,11 @@ class ConstraintState(Initialised):
             constrained = {feature for _, feature, _ in self.constraints}
             free = [feature not in constrained for feature in range(self.in_features)]
             self._free = torch.tensor(free, dtype=torch.uint8, device=device)
-            self._outputs = self._exact["constrained"][:, 0].to(torch.int32).contiguous()
-            self.ledger = Ledger(self.mu, self.out_features, self.in_features)
+            # The kernels see only the outputs that have a constraint, and number them in order.
+            ranks = {output: i for i, output in enumerate(constrained_outputs(self.constraints))}
+            outputs = [ranks[output] for output, _, _ in self.constraints]
+            self._outputs = torch.tensor(outputs, dtype=torch.int32, device=device)
+            self.ledger = Ledger(self.mu, len(ranks), self.in_features)
         self._placed = self.mu.device, dtype
 
     def _move_buffers(self, device: torch.device, dtype: torch.dtype) -> None:

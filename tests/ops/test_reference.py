@@ -19,17 +19,10 @@ def no_kernels():
         yield
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 @given(case=oracle.cases())
 def test_the_hinge_matches_autograd(dtype, case):
     test_hinge.check(case, dtype, "cpu", 0.5)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@given(case=oracle.cases())
-def test_half_precision_has_the_masks_of_the_models_own_forward_pass(dtype, case):
-    model, x, *_ = case.build(dtype, "cpu")
-    oracle.assert_matches(mf.input_partials(model, x), oracle.partials(model, x), dtype)
 
 
 @given(case=oracle.cases(), data=st.data())
