@@ -91,10 +91,10 @@ MONOFAST_HOST_DEVICE T smaller(T a, T b) {
 // the units of neither the data nor the loss.
 struct DefaultRule {
   static constexpr double kFirstMu = 0.25, kLeastMu = 0.01, kMostMu = 1e6;
-  static constexpr double kLeastT = 0.05, kMostT = 0.3;
-  static constexpr double kRate = 0.012, kMostViolating = 4;  // in units of alpha, from 0.01 up
+  static constexpr double kLeastT = 0.05, kMostT = 0.35;
+  static constexpr double kRate = 0.012, kMostViolating = 6;  // in units of alpha, from 0.01 up
   static constexpr double kTGoal = 2;                         // in units of mu's goal
-  static constexpr double kFullForce = 0.1, kSafeMu = 2;
+  static constexpr double kFullForce = 0.05, kSafeMu = 2;
 
   double alpha;
 
