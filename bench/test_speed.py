@@ -6,7 +6,7 @@ import torch
 
 from bench import harness
 from bench.workloads import WORKLOADS, Setup
-from monofast.ops.cpu import native
+from monofast._native import native
 
 GEMM_SIZE = {"cpu": 1024, "cuda": 4096}
 

@@ -6,19 +6,24 @@ import pkgutil
 # holds the compiled modules.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from monofast import ops
-from monofast.audit import AuditReport, Counterexample, audit
-from monofast.functional import input_partials, monotone_hinge, which_path
+from monofast import _moved, ops
+from monofast.auditing import AuditReport, Counterexample, audit
+from monofast.functional import ExecutionPath, input_partials, monotone_hinge, which_path
 from monofast.layers.fused_mlp import FusedMLP
 from monofast.layers.switch_linear import SwitchLinear
 from monofast.layers.switch_mlp import SwitchMLP
-from monofast.ops.switch import switch_linear
+from monofast.ops.switch.linear import switch_linear
 from monofast.training.constraint import MonotoneConstraint
 from monofast.training.optimizer import PrimalDual
+
+__version__ = "0.2.0"
+
+_moved.install()
 
 __all__ = [
     "AuditReport",
     "Counterexample",
+    "ExecutionPath",
     "FusedMLP",
     "MonotoneConstraint",
     "PrimalDual",

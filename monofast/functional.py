@@ -7,20 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monofast._native import native
 from monofast.distributed import ddp
 from monofast.fallback.partials import by_step, jacobian, worst_excess
 from monofast.fallback.sweeps import Model, Wanted
-from monofast.ops import backend, reference
-from monofast.ops.chain import check_floating
-from monofast.ops.hinge import Margin, chain_hinge, read_margin
-from monofast.ops.partials import chain_partials
-from monofast.ops.table import read_table
-from monofast.spec import (
-    Monotone,
-    declared_sizes,
-    select_features,
-)
-from monofast.structure import read_mlp
+from monofast.network.capture import capture_relu_mlp
+from monofast.ops import backend
+from monofast.ops.index import read_index
+from monofast.ops.mlp import reference
+from monofast.ops.mlp.hinge import Margin, network_hinge, read_margin
+from monofast.ops.mlp.partials import network_partials
+from monofast.spec.monotone import Monotone, declared_sizes, select_features
+from monofast.spec.tensors import check_floating
 
 
 def input_partials(
@@ -39,11 +37,11 @@ def input_partials(
     """
     check_floating(x, "x")
     columns = select_features(features, x.shape[-1], feature_names)
-    chain = read_mlp(model)
-    if not isinstance(chain, str):
-        return ddp.averaged(model, chain_partials(chain, x, columns))
-    index = backend.constant(tuple(columns), torch.int32, x.device)
-    partials, outputs, traits = jacobian(model, x, Wanted(index))
+    network = capture_relu_mlp(model).network
+    if network is not None:
+        return ddp.averaged(model, network_partials(network, x, columns))
+    wanted = backend.constant(tuple(columns), torch.int32, x.device)
+    partials, outputs, traits = jacobian(model, x, Wanted(wanted))
     if traits.axes:
         partials = by_step(partials, traits.layout(x))
     else:
@@ -66,25 +64,25 @@ def monotone_hinge(
     for no rows, and NaN if any row's output or partial is not finite. For a model of series, each
     step counts with the output that it moves most wrongly.
     """
-    chain = read_mlp(model)
-    if not isinstance(chain, str):
-        return ddp.averaged(model, chain_hinge(chain, x, monotone, t, feature_names))
+    network = capture_relu_mlp(model).network
+    if network is not None:
+        return ddp.averaged(model, network_hinge(network, x, monotone, t, feature_names))
     check_floating(x, "x")
     # The outputs can be counted only after the model has run, and the features are needed before.
     declared = declared_sizes(monotone)[1]
     assumed = declared or 1
-    table = read_table(monotone, x, (x.shape[-1], assumed), feature_names)
-    partials, outputs, traits = jacobian(model, x, Wanted(table.features, table.kept), declared)
+    index = read_index(monotone, x, (x.shape[-1], assumed), feature_names)
+    partials, outputs, traits = jacobian(model, x, Wanted(index.features, index.kept), declared)
     if traits.without_gradient:
-        _refuse_features_without_gradient(table.features.tolist(), traits.without_gradient)
+        _refuse_features_without_gradient(index.features.tolist(), traits.without_gradient)
     if outputs != assumed:
-        table = read_table(monotone, x, (x.shape[-1], outputs), feature_names)
-    table = table.narrow or table
-    margin = read_margin(t, table)
+        index = read_index(monotone, x, (x.shape[-1], outputs), feature_names)
+    index = index.narrow or index
+    margin = read_margin(t, index)
     if traits.axes:
-        values = worst_excess(partials, table, margin)
+        values = worst_excess(partials, index, margin)
     else:
-        values = reference.excess(partials, table, table.signs, margin)
+        values = reference.excess(partials, index, index.signs, margin)
     return ddp.averaged(model, reference.mean_over_rows(values))
 
 
@@ -98,7 +96,7 @@ def _refuse_features_without_gradient(features: list[int], without: tuple[int, .
 
 
 @dataclass(frozen=True)
-class Path:
+class ExecutionPath:
     """How the partials of a model are computed."""
 
     fused: bool
@@ -111,16 +109,20 @@ class Path:
         return f"{'fused, ' if self.fused else ''}{self.backend}: {self.reason}"
 
 
-def which_path(model: Model, x: Tensor | None = None) -> Path:
+def which_path(model: Model, x: Tensor | None = None) -> ExecutionPath:
     """Which path `model` gets, and why. The backend can depend on the number of rows in `x`."""
-    chain = read_mlp(model, gather=False)
-    if isinstance(chain, str):
-        return Path(False, "autograd", chain)
+    network, reason = capture_relu_mlp(model, gather=False)
+    if network is None:
+        return ExecutionPath(False, "autograd", reason)
     if x is None:
-        x = chain.weights[0][:1].detach().expand(4096, -1)
-    rows, widths = chain.penalty_rows(x)
-    load = (rows.shape[0], chain.slopes)
-    engine = backend.pick("hinge_forward", rows, chain.parameters, widths, 1, load)
-    if engine is None:
-        return Path(True, "pytorch", "a plain MLP, for which no kernel on this device is faster")
-    return Path(True, engine.describe(rows), "a plain MLP")
+        x = network.layers[0].weight[:1].detach().expand(4096, -1)
+    rows, widths = network.penalty_rows(x)
+    load = (rows.shape[0], network.activations())
+    engine = backend.select_backend("hinge_forward", rows, network.parameters(), widths, 1, load)
+    if engine is not None:
+        return ExecutionPath(True, engine.describe(), "a plain MLP")
+    if native is None:
+        why = "but monofast was installed without its native kernels"
+    else:
+        why = "for which no kernel on this device is faster"
+    return ExecutionPath(True, "pytorch", f"a plain MLP, {why}")

@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from monofast.ops.cpu import CpuEngine, native
+from monofast._native import native
+from monofast.ops.backend.cpu import CpuEngine
 from tests.cuda import emulator
 
 settings.register_profile(
@@ -46,7 +47,7 @@ def device(request):
         return
     before = native.instruction_set()
     native.use_instruction_set(request.param)
-    with mock.patch.object(CpuEngine, "pays", lambda *_: True):  # the kernels, at every size
+    with mock.patch.object(CpuEngine, "is_faster", lambda *_: True):  # the kernels, at every size
         yield "cpu"
     native.use_instruction_set(before)
 

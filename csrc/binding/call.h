@@ -4,8 +4,10 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
@@ -39,6 +41,14 @@ class Items : public py::object {
   static bool accepts(PyObject* object) { return PyList_Check(object) || PyTuple_Check(object); }
 };
 
+// The enumerator whose name is `name`, given the names of all in order.
+template <class Enum, size_t Count>
+Enum named(const char* const (&names)[Count], std::string_view name, const char* argument) {
+  const auto found = std::find(names, names + Count, name);
+  require(found != names + Count, argument, "is unknown");
+  return static_cast<Enum>(found - names);
+}
+
 // One call from Python: checks its tensors, lends scratch memory and runs the job.
 class Call {
  public:
@@ -54,12 +64,19 @@ class Call {
     return static_cast<T*>(checked(view_of(tensor), name, dtype, size));
   }
 
-  // Null for None and for an empty tensor, which is how a registered op spells None.
+  // Null for None and for an empty tensor.
   template <class T = void>
   T* optional(py::handle tensor, const char* name, DType dtype, int64_t size) const {
     if (tensor.is_none()) return nullptr;
     const TensorView view = view_of(tensor);
     return view.numel() == 0 ? nullptr : static_cast<T*>(checked(view, name, dtype, size));
+  }
+
+  // The memory of a tensor of at least `bytes` bytes, or null if none are needed.
+  void* tape(py::handle tensor, int64_t bytes) const {
+    if (bytes == 0) return nullptr;
+    const TensorView view = view_of(tensor);
+    return checked(view, "tape", DType::kUInt8, std::max(view.numel(), bytes));
   }
 
   // An array that the job only reads, so that a copy can replace a strided or negated tensor.
@@ -92,7 +109,8 @@ class Call {
   void run(const Jobs&... jobs) const {
     {
       py::gil_scoped_release release;
-      (monofast::run(context_, jobs), ...);
+      using monofast::run;  // unqualified, so that the overloads for programs are found too
+      (run(context_, jobs), ...);
     }
     for (const auto& [result, copy] : strided_) result.attr("copy_")(copy);
   }

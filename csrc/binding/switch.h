@@ -1,65 +1,84 @@
-// Python entry points for the jobs of jobs/switch.h.
+// Python entry points for programs/switch_stack.h, and for the stages of jobs/switch.h.
 #pragma once
 
-#include "binding/call.h"
-#include "jobs/switch.h"
+#include "binding/network.h"
+#include "programs/switch_stack.h"
 
 namespace monofast::binding {
 
-// `shape` is (scale, leak, rate).
-inline Activation<double> read_activation(int family, const std::array<double, 3>& shape) {
-  require(family >= 0 && family <= static_cast<int>(Family::kSigmoid), "family", "is unknown");
-  return {static_cast<Family>(family), shape[0], shape[1], shape[2]};
+inline int64_t switch_tape_bytes(int64_t rows, const std::vector<int>& widths, py::handle dtype,
+                                 const std::vector<std::string>& families,
+                                 const std::vector<bool>& on_output, bool is_signed) {
+  Network network = network_of_widths(floating_dtype(dtype), widths);
+  require(on_output.size() == network.layers.size(), "on_output", "has the wrong length");
+  for (size_t l = 0; l < on_output.size(); ++l) {
+    network.layers[l].activation.family = named<Family>(kFamilyNames, families.at(l), "activation");
+  }
+  std::optional<SignedWeight> signs;
+  if (is_signed) signs = SignedWeight{network.dtype, widths[0], widths[1]};
+  SwitchStack stack(std::move(network), rows, on_output, signs, nullptr);
+  return lay_out(nullptr, [&](Workspace& tape) { stack.place(tape); });
 }
 
-// (x, weight, bias, family, shape, on_output)
-using SwitchArguments =
-    std::tuple<py::handle, py::handle, py::handle, int, std::array<double, 3>, bool>;
-
-inline Switch read_switch(Call& call, const SwitchArguments& arguments, py::handle saved) {
-  const auto& [x, weight, bias, family, shape, on_output] = arguments;
-  const auto [out, in] = shape_of<2>(weight, "weight");
-  Switch layer{dtype_of(x), read_activation(family, shape), on_output, shape_of<2>(x, "x")[0]};
-  require(layer.rows > 0, "x", "has no rows");
-  layer.in = small_size(in, "weight");
-  layer.out = small_size(out, "weight");
-  layer.x = call.input(x, "x", layer.dtype, layer.rows * in);
-  layer.weight = call.input(weight, "weight", layer.dtype, out * in);
-  layer.bias = call.optional_input(bias, "bias", layer.dtype, out);
-  if (on_output) layer.saved = call.optional(saved, "saved", DType::kUInt8, layer.saved_bytes());
-  return layer;
+// `log_scale` is None unless the first layer is a signed one. `scaling` then lists the numbers of
+// its `SignedColumns`: the rate, the offset, and the scales of constrained and of free columns.
+inline SwitchStack read_stack(Call& call, Network network, const std::vector<bool>& on_output,
+                              py::handle x, py::handle log_scale, py::handle signs,
+                              const Items& scaling) {
+  require(on_output.size() == network.layers.size(), "on_output", "has the wrong length");
+  const int64_t rows = rows_of<2>(x, "x");
+  const void* input = call.input(x, "x", network.dtype, rows * network.inputs());
+  std::optional<SignedWeight> signed_weight;
+  if (!log_scale.is_none()) {
+    const Layer& first = network.layers[0];
+    signed_weight = SignedWeight{network.dtype,
+                                 first.in,
+                                 first.out,
+                                 first.weight,
+                                 call.input(log_scale, "log_scale", network.dtype, first.in),
+                                 call.array<int32_t>(signs, "signs", DType::kInt32, first.in),
+                                 scaling[0].cast<double>(),
+                                 scaling[1].cast<double>(),
+                                 scaling[2].cast<double>(),
+                                 scaling[3].cast<double>()};
+  }
+  return {std::move(network), rows, on_output, signed_weight, input};
 }
 
-inline void switch_forward(const Launch& launch, const SwitchArguments& arguments, py::handle y,
-                           py::handle saved) {
-  Call call(launch, y);
-  SwitchForward job{read_switch(call, arguments, saved)};
-  job.y = call.array(y, "y", job.layer.dtype, job.layer.rows * job.layer.out);
-  call.run(job);
+// With no tape, it saves nothing.
+inline void switch_forward(const Launch& launch, Items parameters, Items activations,
+                           const std::vector<bool>& on_output, py::handle x, py::handle log_scale,
+                           py::handle signs, Items scaling, py::handle y, py::handle tape) {
+  Call call(launch, x);
+  Network network = read_network(call, parameters, activations);
+  void* result = call.array(y, "y", network.dtype, rows_of<2>(x, "x") * network.outputs());
+  SwitchStack stack = read_stack(call, std::move(network), on_output, x, log_scale, signs, scaling);
+  if (!tape.is_none()) read_tape(call, tape, [&](Workspace& to) { stack.place(to); });
+  call.run(SwitchStackForward{&stack, !tape.is_none(), result});
 }
 
-inline void switch_backward(const Launch& launch, const SwitchArguments& arguments,
-                            py::handle saved, py::handle upstream, py::handle grad_x,
-                            py::handle grad_weight, py::handle grad_bias) {
-  Call call(launch, upstream);
-  SwitchBackward job{read_switch(call, arguments, saved)};
-  const Switch& layer = job.layer;
-  require(layer.saved || !layer.on_output, "saved", "is missing");
-  job.upstream = call.input(upstream, "upstream", layer.dtype, layer.rows * layer.out);
-  job.grad_x = call.optional(grad_x, "grad_x", layer.dtype, layer.rows * layer.in);
-  job.grad_weight =
-      call.optional(grad_weight, "grad_weight", layer.dtype, int64_t{layer.out} * layer.in);
-  job.grad_bias = call.optional(grad_bias, "grad_bias", layer.dtype, layer.out);
-  call.run(job);
+inline void switch_backward(const Launch& launch, Items parameters, Items activations,
+                            const std::vector<bool>& on_output, py::handle x, py::handle log_scale,
+                            py::handle signs, Items scaling, py::handle tape, py::handle upstream,
+                            py::handle grad_x, py::handle grad_log_scale, Items grads) {
+  Call call(launch, x);
+  Network network = read_network(call, parameters, activations, grads);
+  const DType dtype = network.dtype;
+  const int64_t rows = rows_of<2>(x, "x"), inputs = network.inputs(), outputs = network.outputs();
+  SwitchStack stack = read_stack(call, std::move(network), on_output, x, log_scale, signs, scaling);
+  read_tape(call, tape, [&](Workspace& from) { stack.place(from); });
+  call.run(
+      SwitchStackBackward{&stack, call.input(upstream, "upstream", dtype, rows * outputs),
+                          call.optional_output(grad_x, "grad_x", dtype, rows * inputs),
+                          call.optional_output(grad_log_scale, "grad_log_scale", dtype, inputs)});
 }
 
 // Every array is a matrix; a pair is [rows, 2 * cols].
-inline void switch_stage(const Launch& launch, int stage, int family,
-                         const std::array<double, 3>& shape, py::handle single, py::handle pair,
-                         py::handle result) {
+inline void switch_stage(const Launch& launch, std::string_view stage, Items activation,
+                         py::handle single, py::handle pair, py::handle result) {
   Call call(launch, result);
-  require(stage >= 0 && stage <= static_cast<int>(Stage::kActivateOutput), "stage", "is unknown");
-  SwitchStage job{static_cast<Stage>(stage), dtype_of(result), read_activation(family, shape)};
+  SwitchStage job{named<Stage>(kStageNames, stage, "stage"), dtype_of(result),
+                  read_activation(activation, 0)};
   const auto [rows, width] = shape_of<2>(result, "result");
   const int parts = job.gives_pair() ? 2 : 1;
   job.rows = rows;
@@ -73,6 +92,7 @@ inline void switch_stage(const Launch& launch, int stage, int family,
 }
 
 inline void bind_switch(py::module_& module) {
+  module.def("switch_tape_bytes", switch_tape_bytes);
   module.def("switch_forward", switch_forward);
   module.def("switch_backward", switch_backward);
 }

@@ -43,8 +43,9 @@ class Gates {
     const int row_words = network.mask_words();
     words_ = arena.uninitialised<uint64_t>(int64_t{capacity} * row_words);
     for (int l = 0; l < count_; ++l) {
-      const T slope = static_cast<T>(network.layers[l].slope);
-      gates_[l] = {{words_ + span_, row_words}, slope, slope == 0 && may_skip_zeros};
+      const T negative_slope = static_cast<T>(network.layers[l].activation.negative_slope);
+      gates_[l] = {
+          {words_ + span_, row_words}, negative_slope, negative_slope == 0 && may_skip_zeros};
       span_ += Layout::mask_offset(network.layers[l].out);
     }
   }

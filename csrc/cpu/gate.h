@@ -9,7 +9,7 @@ namespace monofast::MONOFAST_ISA {
 template <class T>
 struct Gate {
   Bits mask;  // set where the pre-activation is positive or NaN; the tile's layout orders it
-  T slope;
+  T negative_slope;
   bool skip_zeros;  // products may skip the closed units
 
   Bits nonzero() const { return skip_zeros ? mask : Bits{}; }
@@ -19,9 +19,9 @@ struct Gate {
 // NaN.
 template <class T, bool Leaky>
 struct Gated {
-  T slope;
+  T negative_slope;
 
-  MONOFAST_INLINE Vec<T> closed(Vec<T> v) const { return Leaky ? v * slope : Vec<T>{}; }
+  MONOFAST_INLINE Vec<T> closed(Vec<T> v) const { return Leaky ? v * negative_slope : Vec<T>{}; }
   MONOFAST_INLINE Vec<T> activate(Vec<T> z) const { return where_positive_or_nan<T>(z, closed(z)); }
   // `v` times the derivative, for lanes whose masks start at bit `first`.
   MONOFAST_INLINE Vec<T> by_mask(Vec<T> v, uint64_t bits, int first) const {
@@ -30,8 +30,9 @@ struct Gated {
 };
 
 template <class T, class Body>
-MONOFAST_INLINE void with_slope(T slope, Body&& body) {
-  slope == 0 ? body(Gated<T, false>{slope}) : body(Gated<T, true>{slope});
+MONOFAST_INLINE void with_negative_slope(T negative_slope, Body&& body) {
+  negative_slope == 0 ? body(Gated<T, false>{negative_slope})
+                      : body(Gated<T, true>{negative_slope});
 }
 
 // Rows come in blocks of kBlock, so that a word names any set of a block's rows.

@@ -31,12 +31,13 @@ MONOFAST_INLINE void for_groups(int64_t group_rows, int64_t first, RowSet rows, 
 // Adds the hinges of some rows of a block to `total`, and returns the rows in which they are
 // active.
 template <class T>
-MONOFAST_INLINE RowSet add_hinges(const T* partials, T gain, T t, RowSet rows, Totals& total) {
+MONOFAST_INLINE RowSet add_hinges(const T* partials, T signed_width, T t, RowSet rows,
+                                  Totals& total) {
   RowSet active = 0, negative = 0;
   Vec<T> sum{};
   unrolled<kBlock / kLanes<T>>([&](auto v) __attribute__((always_inline)) {
     constexpr int first = v * kLanes<T>;
-    const Vec<T> slope = gain * load(partials + first);
+    const Vec<T> slope = signed_width * load(partials + first);
     const Vec<T> gap = where_set<T>(rows, first, (t - slope) + slope * 0, Vec<T>{});
     active |= positive_or_nan<T>(gap) << first;
     negative |= positive_or_nan<T>(-slope) << first;
@@ -63,15 +64,15 @@ void hinge_forward(const Context& context, const HingeForward& job) {
                         RowSet poisoned) {
     T scratch[kBlock];
     for (int sink = 0; sink < chain.sinks; ++sink) {
-      const int c = constraints.slots[chain.position(source, sink)];
+      const int c = constraints.constraint_of_partial[chain.position(source, sink)];
       if (c < 0) continue;
       const T *column = Layout::column(partials, sink, scratch),
-              gain = static_cast<const T*>(constraints.gain)[c];
+              signed_width = static_cast<const T*>(constraints.signed_width)[c];
       RowSet active = poisoned;
       for_groups(group_rows, first, first_rows(partials.rows), [&](int64_t group, RowSet rows) {
         Totals& total = totals[task * task_stride + group * count + c];
-        active |=
-            add_hinges(column, gain, static_cast<const T*>(job.t)[group * count + c], rows, total);
+        active |= add_hinges(column, signed_width, static_cast<const T*>(job.t)[group * count + c],
+                             rows, total);
         total.active += __builtin_popcountll(active & rows);
         if (poisoned & rows) total.hinge = NAN;
       });
@@ -106,8 +107,8 @@ void hinge_backward(const Context& context, const HingeBackward& job) {
   // The gradient of an active partial.
   std::vector<T> seeds(constraints.groups * count);
   for (size_t cell = 0; cell < seeds.size(); ++cell) {
-    const T gain = static_cast<const T*>(constraints.gain)[cell % count];
-    seeds[cell] = -static_cast<const T*>(job.upstream)[cell] * gain / group_rows;
+    const T signed_width = static_cast<const T*>(constraints.signed_width)[cell % count];
+    seeds[cell] = -static_cast<const T*>(job.upstream)[cell] * signed_width / group_rows;
   }
 
   const auto live = [&](int64_t block, int source) {
@@ -116,7 +117,7 @@ void hinge_backward(const Context& context, const HingeBackward& job) {
     RowSet found = 0;
     for_groups(group_rows, first, all, [&](int64_t group, RowSet rows) {
       for (int sink = 0; sink < chain.sinks; ++sink) {
-        const int c = constraints.slots[chain.position(source, sink)];
+        const int c = constraints.constraint_of_partial[chain.position(source, sink)];
         if (c >= 0 && seeds[group * count + c] != 0)
           found |= rows & active_rows(constraints, block, c);
       }
@@ -127,7 +128,7 @@ void hinge_backward(const Context& context, const HingeBackward& job) {
                          int at) {
     for_groups(group_rows, block * kBlock, all, [&](int64_t group, RowSet rows) {
       for (int sink = 0; sink < chain.sinks; ++sink) {
-        const int c = constraints.slots[chain.position(source, sink)];
+        const int c = constraints.constraint_of_partial[chain.position(source, sink)];
         const RowSet active = c < 0 ? 0 : active_rows(constraints, block, c);
         const T values[] = {0, c < 0 ? 0 : seeds[group * count + c]};
         T* to = tile.at(at, sink);

@@ -183,7 +183,7 @@ void sweep_rows(const Context& context, const Orientation& chain, const Tasks& t
       tile.run(x, first, rows, chain.links, true);
       const auto input = tile.values(0), output = tile.values(chain.links);
       if (y)
-        Layout::write(output, Array::of(y, real_dtype(network.dtype), rows, output.cols, first));
+        Layout::write(output, Array::of(y, acc_dtype(network.dtype), rows, output.cols, first));
       for_runs(0, rows, kBlock, [&](int top, int count) {
         poisoned[top / kBlock] = Layout::not_finite(input.from_row(top, count)) |
                                  Layout::not_finite(output.from_row(top, count));

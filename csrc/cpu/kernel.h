@@ -17,7 +17,7 @@ void run(const Context& context, const Job& job);
 
 // Calls body(T{}) with the type in which `dtype` is computed.
 template <class Body>
-void with_real(DType dtype, Body&& body) {
+void with_acc_type(DType dtype, Body&& body) {
   dtype == DType::kFloat64 ? body(double{}) : body(float{});
 }
 

@@ -38,8 +38,8 @@ bool is_narrow(const Network& network) {
 // Calls body(Layout{}). A backward job gets the layout in which its masks were written.
 template <class Body>
 void with_layout(const Network& network, Body&& body) {
-  with_real(network.dtype, [&](auto real) {
-    using T = decltype(real);
+  with_acc_type(network.dtype, [&](auto acc) {
+    using T = decltype(acc);
     is_narrow<T>(network) ? body(Narrow<T>{}) : body(Wide<T>{});
   });
 }

@@ -9,22 +9,23 @@ namespace {
 constexpr int kCopyRows = 16;
 
 // Calls element(matrix element, index into the array, dtype) over rows [begin, end), or, where
-// both sides are contiguous and real, vector(matrix pointer, array pointer) for whole vectors.
+// both sides are contiguous and of the acc type, vector(matrix pointer, array pointer) for whole
+// vectors.
 template <class T, class Element, class Vector>
 MONOFAST_INLINE void zip(const Array array, const Matrix<T> matrix, int begin, int end,
                          Element&& element, Vector&& vector) {
   const int64_t step = array.col_stride;
   const DType dtype = sizeof(T) == 8 ? DType::kFloat64 : array.dtype;
-  const bool real = dtype == real_dtype(dtype), contiguous = step == 1 && !array.col_index;
+  const bool acc = dtype == acc_dtype(dtype), contiguous = step == 1 && !array.col_index;
   for_runs(0, array.cols, kPanel<T>, [&](int first, int count) {
     for (int r = begin; r < end; ++r) {
       T* __restrict row = matrix.at(r, first);
       const int64_t start =
           array.offset + (array.row_index ? array.row_index[r] : r) * array.row_stride;
-      if (array.col_index && real) {
+      if (array.col_index && acc) {
         const int32_t* cols = array.col_index + first;
         for (int j = 0; j < count; ++j) element(row[j], start + cols[j] * step, DType::kFloat32);
-      } else if (array.col_index || !(real || contiguous)) {
+      } else if (array.col_index || !(acc || contiguous)) {
 #pragma GCC unroll 1
         for (int j = 0; j < count; ++j) {
           const int col = array.col_index ? array.col_index[first + j] : first + j;

@@ -99,8 +99,8 @@ void mlp_backward(const Context& context, const MlpBackward& job) {
 template <>
 void run(const Context& context, const MlpForward& job) {
   const Network& network = job.network;
-  with_real(network.dtype, [&](auto real) {
-    using T = decltype(real);
+  with_acc_type(network.dtype, [&](auto acc) {
+    using T = decltype(acc);
     // A lone layer has no masks, so one too small to fill vectors by rows may be narrow here.
     const bool small = network.layers.size() == 1 && network.inputs() <= 2 * kLanes<T> &&
                        network.outputs() < kLanes<T>;

@@ -29,7 +29,7 @@ PYBIND11_MODULE(_cpu, module) {
   check_signals = run_signal_handlers;
 
   module.def("signs_key", binding::signs_key);
-  module.def("ordinary_widths", binding::ordinary_widths);
+  module.def("widths_if_plain", binding::widths_if_plain);
   module.def("multiplies_bfloat16", multiplies_bfloat16);
   module.def("instruction_sets", instruction_sets);
   module.def("instruction_set", [] { return instruction_sets()[chosen_set]; });

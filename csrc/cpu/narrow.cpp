@@ -44,7 +44,7 @@ MONOFAST_INLINE void finish(const Product<T>& product, int unit, int row,
     });
   }
   uint64_t* masks = product.gate->mask.words + unit;
-  with_slope(product.gate->slope, [&](auto gated) __attribute__((always_inline)) {
+  with_negative_slope(product.gate->negative_slope, [&](auto gated) __attribute__((always_inline)) {
     if (product.records) {
       unrolled<Units>([&](auto u) __attribute__((always_inline)) {
         uint64_t open = 0;
@@ -150,7 +150,7 @@ void by_rows(const Tile<T>& tile, Body&& body) {
 
 template <class T>
 auto Narrow<T>::weights(const Context&, Arena& arena, const Array& from) -> Weights {
-  if (from.dtype == real_dtype(from.dtype) && !from.row_index && !from.col_index) {
+  if (from.dtype == acc_dtype(from.dtype) && !from.row_index && !from.col_index) {
     return {static_cast<const T*>(from.data) + from.offset, from.row_stride, from.col_stride};
   }
   const bool by_input = from.col_stride == 1;  // copy along whichever side is contiguous
@@ -167,7 +167,7 @@ auto Narrow<T>::read(const Array& from, const Tile& to, bool) -> Tile {
   if (from.cols == 1) {
     read_rows(from.transposed(), Matrix<T>::view(to.data, 1, from.rows, kBlock), 0, 1);
     std::fill(to.data + from.rows, to.data + filled, T{});
-  } else if (from.dtype == real_dtype(from.dtype)) {
+  } else if (from.dtype == acc_dtype(from.dtype)) {
     const T* values = static_cast<const T*>(from.data) + from.offset;
     transpose_into(Matrix<T>::view(values, from.rows, from.cols, from.row_stride), to.data);
   } else {
@@ -224,7 +224,7 @@ void Narrow<T>::link(const Tile& in, Bits, const Weights& weights, const Gate<T>
 
 template <class T>
 void Narrow<T>::repeat(const Matrix<T>& row, const Gate<T>& gate, const Tile& out) {
-  with_slope(gate.slope, [row, out, masks = gate.mask.words](auto gated) {
+  with_negative_slope(gate.negative_slope, [row, out, masks = gate.mask.words](auto gated) {
     for (int unit = 0; unit < out.cols; ++unit) {
       const Vec<T> value = *row.at(0, unit) - Vec<T>{};
       const uint64_t open = masks[unit];

@@ -205,14 +205,14 @@ void backward(const Context& context, const SwitchBackward& job) {
 
 template <>
 void run(const Context& context, const SwitchForward& job) {
-  with_real(job.layer.dtype,
-            [&](auto real) { sign_switch::forward<decltype(real)>(context, job); });
+  with_acc_type(job.layer.dtype,
+                [&](auto acc) { sign_switch::forward<decltype(acc)>(context, job); });
 }
 
 template <>
 void run(const Context& context, const SwitchBackward& job) {
-  with_real(job.layer.dtype,
-            [&](auto real) { sign_switch::backward<decltype(real)>(context, job); });
+  with_acc_type(job.layer.dtype,
+                [&](auto acc) { sign_switch::backward<decltype(acc)>(context, job); });
 }
 
 }  // namespace monofast::MONOFAST_ISA

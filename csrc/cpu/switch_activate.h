@@ -1,8 +1,8 @@
 // The element-wise steps of the sign switch, on `count` features of a tile.
 #pragma once
 
-#include "cpu/switch_math.h"
 #include "cpu/switch_tile.h"
+#include "cpu/vector_math.h"
 #include "jobs/switch.h"
 
 namespace monofast::MONOFAST_ISA::sign_switch {
@@ -39,21 +39,21 @@ struct Tile {
   void input_gradient(int count, const Pair<T>* above, Single<T>* x) const {
     each(count, [=](auto f, int i, int v) {
       const auto at = f(x[i].rows[v]);
-      x[i].rows[v] =
-          at.slope * above[i].half[0].rows[v] - at.mirror_slope * above[i].half[1].rows[v];
+      x[i].rows[v] = at.derivative * above[i].half[0].rows[v] -
+                     at.mirror_derivative * above[i].half[1].rows[v];
     });
   }
 
-  // y = f(z+) - f(z-) for the outputs from `left` on, whose slopes are saved if the job asks.
+  // y = f(z+) - f(z-) for the outputs from `left` on, whose derivatives are saved if the job asks.
   void activate_output(int left, int count, const Pair<T>* z, Single<T>* y) const {
     if (saves_bits() && layer.saved) save_bits(left, count, z);
-    T* slopes = saves_bits() || !layer.saved ? nullptr : saved_slopes(left);
+    T* derivatives = saves_bits() || !layer.saved ? nullptr : saved_derivatives(left);
     each(count, [=, vectors = vectors](auto f, int i, int v) {
       const auto plus = f(z[i].half[0].rows[v]), minus = f(z[i].half[1].rows[v]);
       y[i].rows[v] = plus.value - minus.value;
-      if (slopes) {
-        T* both = slopes + (i * vectors + v) * 2 * kLanes<T>;
-        store(both, plus.slope), store(both + kLanes<T>, minus.slope);
+      if (derivatives) {
+        T* both = derivatives + (i * vectors + v) * 2 * kLanes<T>;
+        store(both, plus.derivative), store(both + kLanes<T>, minus.derivative);
       }
     });
   }
@@ -62,21 +62,22 @@ struct Tile {
   void output_gradient(int left, int count, const Single<T>* above, Pair<T>* to) const {
     const int used = vectors;
     if (!saves_bits()) {
-      const T* slopes = saved_slopes(left);
+      const T* derivatives = saved_derivatives(left);
       for (int i = 0; i < count; ++i) {
-        for (int v = 0; v < used; ++v, slopes += 2 * kLanes<T>) {
+        for (int v = 0; v < used; ++v, derivatives += 2 * kLanes<T>) {
           const Vec<T> gradient = above[i].rows[v];
-          to[i].half[0].rows[v] = gradient * load(slopes);
-          to[i].half[1].rows[v] = -gradient * load(slopes + kLanes<T>);
+          to[i].half[0].rows[v] = gradient * load(derivatives);
+          to[i].half[1].rows[v] = -gradient * load(derivatives + kLanes<T>);
         }
       }
       return;
     }
-    const T leak = layer.activation.family == Family::kRelu ? 0 : layer.activation.leak;
+    const T negative_slope =
+        layer.activation.family == Family::kRelu ? 0 : layer.activation.negative_slope;
     for (int i = 0; i < count; ++i) {
       Vec<Word> bits = load(saved_bits(left + i)) >> i % kPerWord * kBits;
       for (int v = 0; v < used; ++v, bits >>= 2) {
-        const Vec<T> gradient = above[i].rows[v], leaked = gradient * leak;
+        const Vec<T> gradient = above[i].rows[v], leaked = gradient * negative_slope;
         to[i].half[0].rows[v] = (bits & 1) == 0 ? leaked : gradient;
         to[i].half[1].rows[v] = -((bits & 2) == 0 ? leaked : gradient);
       }
@@ -95,7 +96,7 @@ struct Tile {
     return static_cast<Word*>(layer.saved) + index * kLanes<T>;
   }
 
-  T* saved_slopes(int left) const {
+  T* saved_derivatives(int left) const {
     return static_cast<T*>(layer.saved) +
            2 * (top * layer.out + int64_t{left} * vectors * kLanes<T>);
   }

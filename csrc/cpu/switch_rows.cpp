@@ -1,6 +1,6 @@
 #include "cpu/switch_rows.h"
 
-#include "cpu/switch_math.h"
+#include "cpu/vector_math.h"
 
 namespace monofast::MONOFAST_ISA::sign_switch {
 namespace {

@@ -2,7 +2,7 @@
 #include "jobs/switch_signs.h"
 
 #include "cpu/matrix.h"
-#include "cpu/switch_math.h"
+#include "cpu/vector_math.h"
 
 namespace monofast::MONOFAST_ISA {
 namespace {
@@ -17,20 +17,20 @@ struct Columns {
   const SignedWeight& layer;
   int left, count, vectors = ceil_div(count, kLanes<T>);
   Vec<T> sign[kVectors], factor[kVectors];
-  Vec<T> growth[kVectors];  // the derivative of log(factor) in the gain
+  Vec<T> growth[kVectors];  // the derivative of log(factor) in the log_scale
 
   Columns(const SignedWeight& layer, int left, int count) : layer(layer), left(left), count(count) {
-    Vec<T> gain[1][kVectors];
-    read(layer.gain, 0, 1, gain);
+    Vec<T> log_scale[1][kVectors];
+    read(layer.log_scale, 0, 1, log_scale);
     for (int v = 0; v < vectors; ++v) {
       sign[v] = Vec<T>{};
       for (int i = 0, col = v * kLanes<T>; i < kLanes<T> && col < count; ++i, ++col) {
         sign[v][i] = layer.signs[left + col];
       }
-      const Vec<T> logit = gain[0][v] * T(layer.rate) + T(layer.offset);
-      const auto share = activate<Family::kSigmoid, VectorMath<T>>(Activation<T>{}, logit);
-      factor[v] = share.value * (sign[v] == 0 ? T(layer.free_scale) : T(layer.constrained_scale));
-      growth[v] = share.mirror_value * T(layer.rate);
+      const Vec<T> logit = log_scale[0][v] * T(layer.rate) + T(layer.offset);
+      const auto gate = activate<Family::kSigmoid, VectorMath<T>>(Activation<T>{}, logit);
+      factor[v] = gate.value * (sign[v] == 0 ? T(layer.free_scale) : T(layer.constrained_scale));
+      growth[v] = gate.mirror_value * T(layer.rate);
     }
   }
 
@@ -71,7 +71,7 @@ void forward(const SignedWeightForward& job, const Columns<T>& columns) {
 
 template <class T>
 void backward(const SignedWeightBackward& job, const Columns<T>& columns) {
-  Vec<T> grad_gain[1][Columns<T>::kVectors] = {};
+  Vec<T> grad_log_scale[1][Columns<T>::kVectors] = {};
   for_runs(0, job.layer.out, kRows, [&](int top, int rows) {
     Vec<T> weight[kRows][Columns<T>::kVectors], gradient[kRows][Columns<T>::kVectors];
     columns.read(job.layer.weight, top, rows, weight);
@@ -79,19 +79,19 @@ void backward(const SignedWeightBackward& job, const Columns<T>& columns) {
     for (int r = 0; r < rows; ++r) {
       for (int v = 0; v < columns.vectors; ++v) {
         gradient[r][v] *= columns.factor_of(weight[r][v], v);
-        grad_gain[0][v] += gradient[r][v] * weight[r][v] * columns.growth[v];
+        grad_log_scale[0][v] += gradient[r][v] * weight[r][v] * columns.growth[v];
       }
     }
     columns.write(gradient, job.grad_weight, top, rows);
   });
-  columns.write(grad_gain, job.grad_gain, 0, 1);
+  columns.write(grad_log_scale, job.grad_log_scale, 0, 1);
 }
 
 // Calls body(columns) for every run of columns.
 template <class Body>
 void for_columns(const Context& context, const SignedWeight& layer, Body&& body) {
-  with_real(layer.dtype, [&](auto real) {
-    using T = decltype(real);
+  with_acc_type(layer.dtype, [&](auto acc) {
+    using T = decltype(acc);
     const int64_t cost = int64_t{kCopyCost} * layer.out;
     Tasks(layer.in, cost, context.threads)
         .in_steps_of(kPanel<T>)

@@ -62,7 +62,7 @@ void from_columns(const T* columns, int64_t stride, int rows, int cols, T* to, i
 // The window's first element if its array holds T, and else null.
 template <class T>
 T* direct(const Window& window) {
-  if (window.dtype != real_dtype(window.dtype)) return nullptr;
+  if (window.dtype != acc_dtype(window.dtype)) return nullptr;
   return static_cast<T*>(window.data) + window.top * window.width + window.left;
 }
 

@@ -5,8 +5,8 @@ namespace {
 
 // Calls body(col, cols, vectors, gated) for the columns of each mask word.
 template <class T, class Body>
-MONOFAST_INLINE void for_words(int width, T slope, Body&& body) {
-  with_slope(slope, [&](auto gated) {
+MONOFAST_INLINE void for_words(int width, T negative_slope, Body&& body) {
+  with_negative_slope(negative_slope, [&](auto gated) {
     for_runs(0, width, kBlock, [&](int col, int cols) {
       if (cols < kBlock) return body(col, cols, ceil_div(cols, kLanes<T>), gated);
       body(col, cols, std::integral_constant<int, kBlock / kLanes<T>>{}, gated);
@@ -17,26 +17,28 @@ MONOFAST_INLINE void for_words(int width, T slope, Body&& body) {
 // Activates `z` in place and records the mask.
 template <class T>
 void activate(const Gate<T>& gate, const Matrix<T>& z) {
-  for_words(z.cols, gate.slope, [z, mask = gate.mask](int col, int cols, auto vectors, auto gated) {
-    T* values = z.at(0, col);
-    uint64_t* word = &mask.at(0, col);
-    for (int row = 0; row < z.rows; ++row, values += z.row_stride, word += mask.row_stride) {
-      uint64_t open = 0;
-      for (int v = 0; v < vectors; ++v) {
-        const Vec<T> value = load(values + v * kLanes<T>);
-        const uint64_t bits = positive_or_nan<T>(value);
-        store(values + v * kLanes<T>, gated.activate(value));
-        open |= bits << (v * kLanes<T>);
-      }
-      *word = open & first_rows(cols);
-    }
-  });
+  for_words(z.cols, gate.negative_slope,
+            [z, mask = gate.mask](int col, int cols, auto vectors, auto gated) {
+              T* values = z.at(0, col);
+              uint64_t* word = &mask.at(0, col);
+              for (int row = 0; row < z.rows;
+                   ++row, values += z.row_stride, word += mask.row_stride) {
+                uint64_t open = 0;
+                for (int v = 0; v < vectors; ++v) {
+                  const Vec<T> value = load(values + v * kLanes<T>);
+                  const uint64_t bits = positive_or_nan<T>(value);
+                  store(values + v * kLanes<T>, gated.activate(value));
+                  open |= bits << (v * kLanes<T>);
+                }
+                *word = open & first_rows(cols);
+              }
+            });
 }
 
 // to = from, times the activation's derivative.
 template <class T>
 void pass(const Gate<T>& gate, const Matrix<T>& from, const Matrix<T>& to) {
-  for_words(to.cols, gate.slope,
+  for_words(to.cols, gate.negative_slope,
             [from, to, mask = gate.mask](int col, int, auto vectors, auto gated) {
               const T* values = from.at(0, col);
               T* result = to.at(0, col);
@@ -62,7 +64,7 @@ void product(const Matrix<T>& in, Bits nonzero, const typename Wide<T>::Weights&
 
 template <class T>
 Matrix<T> Wide<T>::read(const Array& from, const Tile& to, bool only_multiplied) {
-  if (only_multiplied && from.dtype == real_dtype(from.dtype)) {
+  if (only_multiplied && from.dtype == acc_dtype(from.dtype)) {
     return Tile::view(static_cast<const T*>(from.data) + from.offset, from.rows, from.cols,
                       from.row_stride);
   }
@@ -72,7 +74,7 @@ Matrix<T> Wide<T>::read(const Array& from, const Tile& to, bool only_multiplied)
 
 template <class T>
 void Wide<T>::write(const Tile& from, const Array& to) {
-  if (from.cols > 1 || to.dtype != real_dtype(to.dtype)) return write_rows(from, to, 0, from.rows);
+  if (from.cols > 1 || to.dtype != acc_dtype(to.dtype)) return write_rows(from, to, 0, from.rows);
   T* column = static_cast<T*>(to.data) + to.offset;
   for (int r = 0; r < from.rows; ++r) column[r * to.row_stride] = from.data[r * from.row_stride];
 }

@@ -22,7 +22,8 @@ ChainBuilder::ChainBuilder(Chain& chain, const Network& network, const Jacobian*
   for (int l = 0; l < depth; ++l) {
     const Layer& layer = network.layers[l];
     chain.links[l] = {-1, -1, -1, -1, -1};
-    level(l + 1) = {layer.out, 0, layout_.mask_words, static_cast<float>(layer.slope)};
+    level(l + 1) = {layer.out, 0, layout_.mask_words,
+                    static_cast<float>(layer.activation.negative_slope)};
     if (l + 1 == depth) break;
     layout_.mask_words += blocks_in(layer.out);
     layout_.widest = std::max(layout_.widest, layer.out);

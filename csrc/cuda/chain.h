@@ -13,9 +13,9 @@ namespace monofast::cuda {
 
 struct Level {
   int width;
-  int offset;      // of its tile, in bytes per row of the tile
-  int first_mask;  // hidden levels: its first word of masks, of which a row has one per block
-  float slope;     // hidden levels: the activation's slope where the mask is 0
+  int offset;            // of its tile, in bytes per row of the tile
+  int first_mask;        // hidden levels: its first word of masks, of which a row has one per block
+  float negative_slope;  // hidden levels: the activation's derivative where the mask is 0
 };
 
 // Between levels i and i + 1. The numbers are first blocks in a BlockList, or -1.

@@ -1,4 +1,4 @@
-// A constraint's term, ledger and dual step, each in one block, so that the host never waits.
+// A constraint's term, accumulator and dual step, each in one block, so that the host never waits.
 #include "cuda/runtime.h"
 #include "cuda/warp.h"
 #include "jobs/dual.h"
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kThreads) team_kernel(const __grid_constant__ 
 template <class Job>
 void perform_in_one_block(const Context& context, const Job& job) {
   const auto kernel =
-      job.real == DType::kFloat64 ? team_kernel<double, Job> : team_kernel<float, Job>;
+      job.acc == DType::kFloat64 ? team_kernel<double, Job> : team_kernel<float, Job>;
   launch(context, kernel, {1, kThreads, kThreads / kWarp * sizeof(double)}, job);
 }
 

@@ -38,15 +38,15 @@ class Seeds {
   MONOFAST_DEVICE float operator()(int target) const {
     const Constraints& constraints = job_.constraints;
     const int partial = job_.index(source_, target);
-    if (!constraints.slots) {
+    if (!constraints.constraint_of_partial) {
       const auto* upstream = static_cast<const typename A::T*>(job_.upstream);
       return A::widen(__ldg(upstream + row_ * job_.index.per_row + partial));
     }
-    const int slot = __ldg(constraints.slots + partial);
+    const int slot = __ldg(constraints.constraint_of_partial + partial);
     if (slot < 0 || !__ldg(constraints.active + row_ * constraints.count + slot)) return 0;
     const float* upstream = static_cast<const float*>(job_.upstream) + group_ * constraints.count;
-    const float gain = __ldg(static_cast<const float*>(constraints.gain) + slot);
-    return -(__ldg(upstream + slot) * job_.per_row) * gain;
+    const float signed_width = __ldg(static_cast<const float*>(constraints.signed_width) + slot);
+    return -(__ldg(upstream + slot) * job_.per_row) * signed_width;
   }
 
  private:

@@ -77,17 +77,21 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int so
   for (int c = 0; c < 4; ++c) {
     if (strip.first_column + Strip::column_offset(c) >= targets) break;  // in the whole warp
     const int target = strip.column(c);
-    const int slot = target < targets ? __ldg(constraints.slots + job.index(source, target)) : -1;
+    const int slot = target < targets
+                         ? __ldg(constraints.constraint_of_partial + job.index(source, target))
+                         : -1;
     float sum = 0, active_rows = 0, violating_rows = 0;
     if (slot >= 0) {
-      const float gain = __ldg(static_cast<const float*>(constraints.gain) + slot);
+      const float signed_width = __ldg(static_cast<const float*>(constraints.signed_width) + slot);
       const float t = __ldg(job.t + int64_t{rows.group} * constraints.count + slot);
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
         if (strip.row(r) >= rows.count) break;
-        const float hinge = is_finite(strip.at(r, c)) ? t - gain * strip.at(r, c) : not_a_number();
+        const float hinge =
+            is_finite(strip.at(r, c)) ? t - signed_width * strip.at(r, c) : not_a_number();
         const bool active = !(hinge <= 0);
-        if (active) sum += hinge, active_rows += 1, violating_rows += gain * strip.at(r, c) < 0;
+        if (active)
+          sum += hinge, active_rows += 1, violating_rows += signed_width * strip.at(r, c) < 0;
         if (constraints.active) {
           constraints.active[(rows.first + strip.row(r)) * constraints.count + slot] = active;
         }

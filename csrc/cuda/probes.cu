@@ -69,11 +69,12 @@ __global__ void __launch_bounds__(kMeasureThreads, 1)
   }
   finite = block_sum<T>(!finite, reinterpret_cast<T*>(ptx::shared_memory())) == 0;
   if (gridDim.x > 1) {
-    // The second launch finds this NaN, and marks the gains.
+    // The second launch finds this NaN, and marks the signed widths.
     if (!finite && !job.allow_missing && thread_index() == 0) extent[0] = NAN;
     return;
   }
-  for (int c = thread_index(); c < job.count; c += kMeasureThreads) write_gain<T>(job, c, finite);
+  for (int c = thread_index(); c < job.count; c += kMeasureThreads)
+    write_signed_width<T>(job, c, finite);
 }
 
 // One warp per probe.
@@ -121,7 +122,7 @@ void draw_probes(const Context& context, const DrawProbes& job) {
   if (job.rows > slice_rows) {
     DrawProbes sliced = job;
     last.rows = 2 * ceil_div(job.rows, slice_rows);
-    last.dtype = real_dtype(job.dtype);
+    last.dtype = acc_dtype(job.dtype);
     last.x = sliced.extent = context.allocate(last.rows * job.inputs * sizeof(T));
     measure_slices(sliced, slice_rows);
   }

@@ -140,7 +140,7 @@ class Sweeper {
     Tile<T> tile;
     uint16_t* masks;
     int tile_rows;
-    float slope;
+    float negative_slope;
 
     MONOFAST_DEVICE uint16_t& mask(const Strip& strip) const {
       return masks[blocks_in(strip.first_column) * tile_rows + strip.first_row +
@@ -159,25 +159,26 @@ class Sweeper {
         }
         mask(strip) = static_cast<uint16_t>(bits);
       }
-      if (slope != 0) {
-        Strip::for_each(
-            [&](int r, int c) { positive[4 * r + c] += slope * fminf(strip.at(r, c), 0); });
+      if (negative_slope != 0) {
+        Strip::for_each([&](int r, int c) {
+          positive[4 * r + c] += negative_slope * fminf(strip.at(r, c), 0);
+        });
       }
       Strip::for_each([&](int r, int c) { strip.at(r, c) = positive[4 * r + c]; });
       strip.store<A>(tile);
     }
 
-    // Multiplies by the activation's slope. ReLU selects zero, since 0 * inf would be NaN.
+    // Multiplies by the activation's derivative. ReLU selects zero, since 0 * inf would be NaN.
     MONOFAST_DEVICE void pass(const Strip& strip) const {
       const uint32_t on = mask(strip);
-      if (slope == 0) {
+      if (negative_slope == 0) {
         Strip::for_each([&](int r, int c) {
           if (!(on & 1u << (4 * r + c))) strip.at(r, c) = 0;
         });
       } else {
         const uint32_t off = ~on;
         Strip::for_each([&](int r, int c) {
-          if (off & 1u << (4 * r + c)) strip.at(r, c) *= slope;
+          if (off & 1u << (4 * r + c)) strip.at(r, c) *= negative_slope;
         });
       }
       strip.store<A>(tile);
@@ -194,7 +195,7 @@ class Sweeper {
     return reinterpret_cast<uint16_t*>(shared_at(space_.layout.tile_bytes + 2 * word));
   }
   MONOFAST_DEVICE Gate gate(const Level& level) const {
-    return {tile(level), masks(level.first_mask), space_.tile_rows, level.slope};
+    return {tile(level), masks(level.first_mask), space_.tile_rows, level.negative_slope};
   }
 
   // Calls visit(word, row, lanes) for the four words of a quad, which has rows `row` + 8 r.

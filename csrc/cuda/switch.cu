@@ -64,12 +64,12 @@ class SwitchTile {
       const ActivatedValues<A> x(pass_.activation, V::read(inputs(pass_.layer.x), row, column));
       const V plus = V::load(pair.plus, row, column), minus = V::load(pair.minus(), row, column);
       V::of([&](int i) {
-        return plus.at[i] * x.at[i].slope - minus.at[i] * x.at[i].mirror_slope;
+        return plus.at[i] * x.at[i].derivative - minus.at[i] * x.at[i].mirror_derivative;
       }).write(inputs(pass_.result), row, column);
     });
   }
 
-  // Writes y = f(pair.plus) - f(pair.minus), and saves the slopes.
+  // Writes y = f(pair.plus) - f(pair.minus), and saves the derivatives.
   MONOFAST_DEVICE void activate_output() const {
     for_each_vector<T, 1>(span_.count, pass_.layer.out, [&](int row, int column) {
       if (row >= span_.count) return;
@@ -83,8 +83,12 @@ class SwitchTile {
       if (is_piecewise_linear(pass_.activation.family)) {
         *saved_bits(row, column) = positives(z_plus) | positives(z_minus) << V::kCount;
       } else {
-        V::of([&](int i) { return plus.at[i].slope; }).write(saved_slopes(0), row, column);
-        V::of([&](int i) { return minus.at[i].slope; }).write(saved_slopes(1), row, column);
+        V::of([&](int i) {
+          return plus.at[i].derivative;
+        }).write(saved_derivatives(0), row, column);
+        V::of([&](int i) {
+          return minus.at[i].derivative;
+        }).write(saved_derivatives(1), row, column);
       }
     });
   }
@@ -97,12 +101,12 @@ class SwitchTile {
       V plus, minus;
       if (is_piecewise_linear(f.family)) {
         const uint32_t bits = row < span_.count ? __ldg(saved_bits(row, column)) : 0;
-        const float leak = f.family == Family::kRelu ? 0 : f.leak;
-        plus = V::of([&](int i) { return bits >> i & 1 ? 1 : leak; });
-        minus = V::of([&](int i) { return bits >> (V::kCount + i) & 1 ? 1 : leak; });
+        const float negative_slope = f.family == Family::kRelu ? 0 : f.negative_slope;
+        plus = V::of([&](int i) { return bits >> i & 1 ? 1 : negative_slope; });
+        minus = V::of([&](int i) { return bits >> (V::kCount + i) & 1 ? 1 : negative_slope; });
       } else {
-        plus = V::read(saved_slopes(0), row, column);
-        minus = V::read(saved_slopes(1), row, column);
+        plus = V::read(saved_derivatives(0), row, column);
+        minus = V::read(saved_derivatives(1), row, column);
       }
       V::of([&](int i) { return upstream.at[i] * plus.at[i]; }).store(pair.plus, row, column);
       V::of([&](int i) { return -upstream.at[i] * minus.at[i]; }).store(pair.minus(), row, column);
@@ -132,7 +136,7 @@ class SwitchTile {
     return static_cast<Bits*>(pass_.layer.saved) + span_.first * per_row +
            (row * per_row + column / V::kCount);
   }
-  MONOFAST_DEVICE GlobalRows<T> saved_slopes(int half) const {
+  MONOFAST_DEVICE GlobalRows<T> saved_derivatives(int half) const {
     const Switch& layer = pass_.layer;
     return outputs(static_cast<T*>(layer.saved) + half * layer.rows * layer.out);
   }

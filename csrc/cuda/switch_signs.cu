@@ -3,8 +3,8 @@
 
 #include "cuda/runtime.h"
 #include "cuda/warp.h"
+#include "jobs/activation.h"
 #include "jobs/half.h"
-#include "jobs/switch_activation.h"
 #include "jobs/switch_signs.h"
 
 namespace monofast::cuda {
@@ -16,8 +16,8 @@ constexpr int kWarps = 4;
 struct Scaling {
   SignedWeight layer;
   const void* values;
-  void* result;     // or null
-  void* grad_gain;  // or null
+  void* result;          // or null
+  void* grad_log_scale;  // or null
 };
 
 // One warp per column.
@@ -28,10 +28,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   if (column >= layer.in) return;
   const int sign = layer.signs[column];
   const float rate = layer.rate, offset = layer.offset;
-  const float logit = read_element<float>(layer.gain, layer.dtype, column) * rate + offset;
-  const Activated<float> share = activate<Family::kSigmoid>(Activation<float>{}, logit);
+  const float logit = read_element<float>(layer.log_scale, layer.dtype, column) * rate + offset;
+  const Activated<float> gate = activate<Family::kSigmoid>(Activation<float>{}, logit);
   const float factor =
-      share.value * static_cast<float>(sign ? layer.constrained_scale : layer.free_scale);
+      gate.value * static_cast<float>(sign ? layer.constrained_scale : layer.free_scale);
 
   float sum = 0;
   for (int row = lane_index(); row < layer.out; row += kWarp) {
@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     sum += scaled * weight;
   }
   sum = warp_sum(sum);
-  if (job.grad_gain && lane_index() == 0) {
-    write_element(job.grad_gain, layer.dtype, column, sum * share.mirror_value * rate);
+  if (job.grad_log_scale && lane_index() == 0) {
+    write_element(job.grad_log_scale, layer.dtype, column, sum * gate.mirror_value * rate);
   }
 }
 
@@ -65,5 +65,5 @@ void monofast::run(const Context& context, const SignedWeightForward& job) {
 
 template <>
 void monofast::run(const Context& context, const SignedWeightBackward& job) {
-  cuda::scale(context, {job.layer, job.upstream, job.grad_weight, job.grad_gain});
+  cuda::scale(context, {job.layer, job.upstream, job.grad_weight, job.grad_log_scale});
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/tile.h"
-#include "jobs/switch_activation.h"
+#include "jobs/activation.h"
 
 namespace monofast::cuda {
 

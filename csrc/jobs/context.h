@@ -22,8 +22,8 @@ constexpr int size_of(DType dtype) {
   return dtype == DType::kUInt8 ? 1 : 2;
 }
 
-// The type in which sums over `dtype` are kept. Jobs call arrays of this type "real".
-constexpr DType real_dtype(DType dtype) {
+// The accumulation type, in which sums over `dtype` are kept. Jobs mark arrays of it as "acc".
+constexpr DType acc_dtype(DType dtype) {
   return dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
 }
 
@@ -46,7 +46,8 @@ struct Context {
   std::function<void*(size_t bytes)> allocate;
 };
 
-// Defined by each module for the jobs that it binds. Runs without the GIL and may throw.
+// Each module defines this for the jobs that it binds, and programs/ overloads it for sequences of
+// jobs. It runs without the GIL and may throw.
 template <class Job>
 void run(const Context& context, const Job& job);
 

@@ -43,7 +43,7 @@ MONOFAST_HOST_DEVICE inline uint16_t to_float16(float value) {
   return (magnitude < (143u << 23) ? finite : special) | (bits >> 16 & 0x8000);
 }
 
-// Element i of an array of `dtype`, whose real type is T.
+// Element i of an array of `dtype`, whose acc type is T.
 template <class T>
 MONOFAST_HOST_DEVICE inline T read_element(const void* data, DType dtype, int64_t i) {
   if (dtype == DType::kBFloat16) return from_bfloat16(static_cast<const uint16_t*>(data)[i]);

@@ -1,12 +1,12 @@
 // Jobs on a chain of linear layers with ReLU-like activations between them.
 //
-// Floating-point arrays have the network's dtype unless marked real. Kernels overwrite every
+// Floating-point arrays have the network's dtype unless marked acc. Kernels overwrite every
 // element of their results, and `rows` is at least 1.
 #pragma once
 
 #include <vector>
 
-#include "jobs/context.h"
+#include "jobs/activation.h"
 
 namespace monofast {
 
@@ -14,9 +14,8 @@ struct Layer {
   int in, out;
   const void* weight;  // [out, in]
   const void* bias;    // [out] or null
-  // The activation that follows is z > 0 ? z : slope * z, so 0 is ReLU and 1 is none, as on the
-  // last layer.
-  double slope;
+  // What follows the layer. These jobs take piecewise linear ones only, and ignore the last.
+  Activation<double> activation;
   void* grad_weight;  // backward jobs: the result, or null for a frozen weight
   void* grad_bias;    // likewise; zeros for the partials and the hinge
 };
@@ -52,13 +51,14 @@ struct Jacobian {
 };
 
 // Rows come in `groups` equal runs. Constraint c of a row in group g has the hinge
-// [t[g, c] - gain[c] * partial]+, and is active where that is positive or NaN. A partial that is
-// not finite makes the hinge NaN.
+// [t[g, c] - signed_width[c] * partial]+, and is active where that is positive or NaN. A partial
+// that is not finite makes the hinge NaN.
 struct Constraints {
   int groups;
-  int count;             // at least 1
-  const int32_t* slots;  // [outputs, n_features]: the constraint on that partial, or -1
-  const void* gain;      // real [count]: the sign, times any unit of measure
+  int count;  // at least 1
+  const int32_t*
+      constraint_of_partial;  // [outputs, n_features]: the constraint on that partial, or -1
+  const void* signed_width;   // acc [count]: the sign, times any unit of measure
   // saved_rows * count bytes, 8-aligned, that say which are active; treated like the masks.
   uint8_t* active;
 };
@@ -78,18 +78,18 @@ struct HingeForward {
   Jacobian jacobian;
   Constraints constraints;
   const void* x;  // [rows, inputs]
-  const void* t;  // real [groups, count]
-  void* hinge;    // real [groups, count]: the mean over the group's rows
-  // real [2, groups, count] or null: the fraction of those rows that are active, and then the
-  // fraction that are active and violate, which means that gain * partial is below zero.
+  const void* t;  // acc [groups, count]
+  void* hinge;    // acc [groups, count]: the mean over the group's rows
+  // acc [2, groups, count] or null: the fraction of those rows that are active, and then the
+  // fraction that are active and violate, which means that signed_width * partial is below zero.
   void* rates;
-  void* y;  // real [rows, outputs] or null: the network's output
+  void* y;  // acc [rows, outputs] or null: the network's output
 };
 
 struct HingeBackward {
   Jacobian jacobian;
   Constraints constraints;
-  const void* upstream;  // real [groups, count]: the gradient of `hinge`
+  const void* upstream;  // acc [groups, count]: the gradient of `hinge`
 };
 
 struct MlpForward {

@@ -13,13 +13,14 @@ enum class Source {
   kMoved,  // those rows, with one constrained feature, or all, moved anywhere in its range
   kBox,    // uniform in the box
 };
+inline constexpr const char* kSourceNames[] = {"rows", "moved", "box"};
 
 struct DrawProbes {
   DType dtype;
   int64_t rows;
   int inputs;
   const void* x;           // [rows, inputs]
-  const void* box;         // real [2, inputs]: low and high; +inf and -inf before any data
+  const void* box;         // acc [2, inputs]: low and high; +inf and -inf before any data
   const uint8_t* pinned;   // [inputs]: the user gave this column's range, so data leaves it alone
   const int64_t* counter;  // seed and step
 
@@ -27,16 +28,17 @@ struct DrawProbes {
   const int32_t* features;  // the constrained columns
   int count;                // constraints
   const int32_t* columns;   // [count]: each one's feature
-  const void* signs;        // real [count]
+  const void* signs;        // acc [count]
 
   int n_sources;
   Source sources[3];
-  int n_probes;        // per source; 0 asks for `extent` and `gain` only
+  int n_probes;        // per source; 0 asks for `extent` and `signed_width` only
   bool allow_missing;  // the model may handle values that are not finite
 
   void* probes;  // [n_sources, n_probes, inputs]
-  void* extent;  // real [2, inputs]: the low and the high of the batch's finite values
-  void* gain;    // real [count]: sign times box width; NaN if the batch has a value not allowed
+  void* extent;  // acc [2, inputs]: the low and the high of the batch's finite values
+  void*
+      signed_width;  // acc [count]: sign times box width; NaN if the batch has a value not allowed
 };
 
 MONOFAST_HOST_DEVICE inline uint32_t mix(uint32_t bits) {  // the finaliser of MurmurHash3
@@ -107,7 +109,7 @@ struct Range {
 // Needs `extent`. The width is the box's, which all ranks and micro-batches share. Until the box
 // has one, it is the batch's; a column that has been constant so far is measured in its own units.
 template <class T>
-MONOFAST_HOST_DEVICE void write_gain(const DrawProbes& job, int c, bool finite_batch) {
+MONOFAST_HOST_DEVICE void write_signed_width(const DrawProbes& job, int c, bool finite_batch) {
   const int col = job.columns[c];
   const T* box = static_cast<const T*>(job.box);
   T width = box[job.inputs + col] - box[col];
@@ -115,7 +117,7 @@ MONOFAST_HOST_DEVICE void write_gain(const DrawProbes& job, int c, bool finite_b
     const Range<T> range(job, col);
     width = range.high > range.low ? range.high - range.low : T(1);
   }
-  static_cast<T*>(job.gain)[c] =
+  static_cast<T*>(job.signed_width)[c] =
       finite_batch || job.allow_missing ? static_cast<const T*>(job.signs)[c] * width : T(NAN);
 }
 

@@ -7,8 +7,8 @@
 // and every size is at least 1.
 #pragma once
 
+#include "jobs/activation.h"
 #include "jobs/half.h"
-#include "jobs/switch_activation.h"
 
 namespace monofast {
 
@@ -25,7 +25,8 @@ struct Switch {
   // backward job reads. Their meaning and order are the kernel's own business.
   void* saved;
 
-  // Room for two bits per output if they can stand for the slopes, and else for two reals.
+  // Room for two bits per output if they can stand for the derivatives, and else for two acc
+  // values.
   int64_t saved_bytes() const {
     const int64_t pairs = round_up(rows, 16) * out;
     if (is_piecewise_linear(activation.family)) return round_up(rows, 128) * round_up(out, 32) / 4;
@@ -47,15 +48,25 @@ struct SwitchBackward {
 };
 
 // The element-wise work around the vendor's matrix product, for layers that the fused jobs do not
-// take. monofast/ops/switch_staged.py has the same list and strings the stages together.
+// take. monofast/ops/switch/gemm.py asks for the stages by name and strings them together.
+//
+//   split_weight      gives a pair: W+ and W-, of single = W
+//   activate_input    gives a pair: f(x) and f(-x), of single = x
+//   output_gradient   gives a pair: the gradient of pair = z, given single = that of y
+//   weight_gradient   gives the gradient of single = W, given pair = that of W+ and W-
+//   input_gradient    gives the gradient of single = x, given pair = that of f(x) and f(-x)
+//   activate_output   gives y, of pair = z
 enum class Stage {
-  kSplitWeight,     // result pair: W+ and W-, of single = W
-  kActivateInput,   // result pair: f(x) and f(-x), of single = x
-  kOutputGradient,  // result pair: the gradient of pair = z, given single = that of y
-  kWeightGradient,  // result single: the gradient of single = W, given pair = that of W+ and W-
-  kInputGradient,   // result single: the gradient of single = x, given pair = that of f(x), f(-x)
-  kActivateOutput,  // result single: y, of pair = z
+  kSplitWeight,
+  kActivateInput,
+  kOutputGradient,
+  kWeightGradient,
+  kInputGradient,
+  kActivateOutput,
 };
+inline constexpr const char* kStageNames[] = {"split_weight",    "activate_input",
+                                              "output_gradient", "weight_gradient",
+                                              "input_gradient",  "activate_output"};
 
 struct SwitchStage {
   Stage stage;
@@ -68,7 +79,7 @@ struct SwitchStage {
 
   MONOFAST_HOST_DEVICE bool gives_pair() const { return stage <= Stage::kOutputGradient; }
 
-  // The whole job for one row and column. T is the dtype's real type.
+  // The whole job for one row and column. T is the dtype's acc type.
   template <class T>
   MONOFAST_HOST_DEVICE void run_element(int64_t row, int64_t col) const {
     const int64_t at = row * cols + col, first = at + row * cols, second = first + cols;
@@ -86,11 +97,11 @@ struct SwitchStage {
       a = x.value, b = x.mirror_value;
     } else if (stage == Stage::kInputGradient) {
       const Activated<T> x = activate(f, s);
-      a = p * x.slope - q * x.mirror_slope;
+      a = p * x.derivative - q * x.mirror_derivative;
     } else if (stage == Stage::kActivateOutput) {
       a = activate(f, p).value - activate(f, q).value;
     } else {
-      a = s * activate(f, p).slope, b = -s * activate(f, q).slope;
+      a = s * activate(f, p).derivative, b = -s * activate(f, q).derivative;
     }
     write_element(result, dtype, gives_pair() ? first : at, a);
     if (gives_pair()) write_element(result, dtype, second, b);

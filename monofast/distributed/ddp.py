@@ -14,6 +14,7 @@ from torch.nn.modules.module import (
 )
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+from monofast import _compat
 from monofast.distributed.fsdp import in_process_group
 
 # DDP leaves no mark on the module that it wraps, so every wrapper is noted as it is built.
@@ -67,7 +68,7 @@ def averaged(model: Any, result: Tensor) -> Tensor:
     DDP averages only the one backward pass that follows its own forward pass, and a penalty
     bypasses that. If DDP is averaging anyway, as it is for a penalty added to a loss, this is free.
     """
-    model = getattr(model, "_orig_mod", model) if in_process_group() else None
+    model = _compat.inside_compile_wrapper(model) if in_process_group() else None
     if not (isinstance(model, DDP) and model.require_backward_grad_sync and result.requires_grad):
         return result
     note_wrapper(model)
@@ -84,18 +85,16 @@ def _queue_average(upstream: Tensor, wrapper: int) -> Tensor:
     if (model := _WRAPPERS.get(wrapper)) is not None:
         before = _gradient_versions(model)
         # Queued before any of DDP's parameters is ready, so it runs before DDP's own last step.
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: _average(model, before))
+        _compat.after_backward(lambda: _average(model, before))
     return upstream.clone()
 
 
 def _gradient_versions(model: DDP) -> list[int | None]:
-    return [None if p.grad is None else p.grad._version for p in model.parameters()]
+    return [None if p.grad is None else _compat.version(p.grad) for p in model.parameters()]
 
 
 def _average(model: DDP, before: list[int | None]) -> None:
-    try:
-        model._check_reducer_finalized()
-    except RuntimeError:  # DDP is in the middle of averaging this pass
+    if _compat.ddp_is_averaging(model):
         return
     if _gradient_versions(model) == before:  # `autograd.grad` accumulates nothing
         return

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+from monofast import _compat
 
 in_process_group = dist.is_initialized if dist.is_available() else lambda: False
 
@@ -20,16 +20,14 @@ def is_shard(tensor: Tensor | None) -> bool:
     return hasattr(type(tensor), "full_tensor")  # importing DTensor takes a second
 
 
-def _is_unit(module: nn.Module) -> bool:
-    """Whether `fully_shard` was called on `module`."""
-    return hasattr(type(module), "_get_fsdp_state")
-
-
 def is_sharded(model: Any) -> bool:
     return (
         in_process_group()
         and isinstance(model, nn.Module)
-        and any(_is_unit(m) or any(map(is_shard, m._parameters.values())) for m in model.modules())
+        and any(
+            _compat.is_fsdp_unit(m) or any(map(is_shard, _compat.own_parameters(m).values()))
+            for m in model.modules()
+        )
     )
 
 
@@ -41,28 +39,28 @@ class Unsharded:
 
     def __init__(self, model: nn.Module, gather: bool = True) -> None:
         self._attributes: list[tuple[nn.Module, str, Any]] = []
-        whole: dict[int, Tensor] = {}
+        gathered: dict[int, Tensor] = {}
         shards = _shards_of_units(model)
         for module in model.modules():
-            parameters: dict[str, Any] = dict(module._parameters)
+            parameters: dict[str, Any] = dict(_compat.own_parameters(module))
             for name, parameter in parameters.items():
                 shard = shards.get(id(parameter), parameter)
                 if is_shard(shard):
-                    if id(shard) not in whole:
-                        whole[id(shard)] = _gather(shard) if gather else _placeholder(shard)
-                    parameters[name] = whole[id(shard)]
-            self._attributes.append((module, "_parameters", parameters))
-            if _is_unit(module):
+                    if id(shard) not in gathered:
+                        gathered[id(shard)] = _gather(shard) if gather else _placeholder(shard)
+                    parameters[name] = gathered[id(shard)]
+            self._attributes.append((module, _compat.PARAMETER_TABLE, parameters))
+            if _compat.is_fsdp_unit(module):
                 self._attributes.append((module, "__class__", type(module).__bases__[-1]))
-                for name in _HOOKS:
+                for name in _compat.FORWARD_HOOK_TABLES:
                     hooks = getattr(module, name).items()
                     own = {key: hook for key, hook in hooks if not _is_fsdp_hook(hook)}
                     self._attributes.append((module, name, own))
-        self.weights = list(whole.values())
+        self.weights = list(gathered.values())
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        """A scope in which the model itself is whole."""
+        """A scope in which the model itself holds the gathered parameters."""
         before = [(module, name, getattr(module, name)) for module, name, _ in self._attributes]
         try:
             for attribute in self._attributes:
@@ -82,16 +80,8 @@ def _shards_of_units(model: nn.Module) -> dict[int, Tensor]:
 
     Between passes they may differ, and a gradient for the one shown would not reliably be reduced.
     """
-    shards = {}
-    unit: Any
-    for unit in filter(_is_unit, model.modules()):
-        state = unit._get_fsdp_state()
-        several = hasattr(state, "_fsdp_param_groups")  # not in torch 2.11
-        for group in state._fsdp_param_groups if several else [state._fsdp_param_group]:
-            for managed in group.fsdp_params if group is not None else ():
-                owner = managed._module_info
-                shards[id(getattr(owner.module, owner.param_name))] = managed.sharded_param
-    return shards
+    units = filter(_compat.is_fsdp_unit, model.modules())
+    return {id(shown): shard for unit in units for shown, shard in _compat.fsdp_shards(unit)}
 
 
 def _gather(shard: Any) -> Tensor:
@@ -104,14 +94,14 @@ def _gather(shard: Any) -> Tensor:
             "fully_shard on the model itself too"
         )
     # Each rank has its own batch, so its gradient is one term of a mean.
-    whole = shard.full_tensor(grad_placements=[Partial("avg")] * mesh.ndim)
-    whole = whole.wait() if hasattr(whole, "wait") else whole
-    if whole.requires_grad and not whole.is_cpu:
+    gathered = shard.full_tensor(grad_placements=[Partial("avg")] * mesh.ndim)
+    gathered = gathered.wait() if hasattr(gathered, "wait") else gathered
+    if gathered.requires_grad and not gathered.is_cpu:
         # FSDP may still be writing this gradient, on a stream of its own.
-        whole.register_hook(
+        gathered.register_hook(
             lambda _: None if shard.grad is None else torch.accelerator.synchronize()
         )
-    return whole
+    return gathered
 
 
 def _placeholder(shard: Any) -> Tensor:

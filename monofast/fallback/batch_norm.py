@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from monofast.fallback.checkpointing import outside_checkpoints
 from monofast.fallback.sweeps import Model
-from monofast.ops.engine import real_dtype
+from monofast.spec.tensors import acc_dtype
 
 
 def renormalised(model: Model, running: list[Tensor], on_batch: Callable[[Model], Any]) -> Model:
@@ -59,7 +59,7 @@ class _Renormalise(TorchFunctionMode):
         """`z`, with the gradient that it would have after normalisation by the batch."""
         if self.measures:
             axes = [0, *range(2, z.ndim)]
-            variance, mean = torch.var_mean(z.to(real_dtype(z.dtype)), axes, False, True)
+            variance, mean = torch.var_mean(z.to(acc_dtype(z.dtype)), axes, False, True)
             self.moments[index] = mean, (variance + eps).sqrt()
         if index not in self.moments:  # a branch that the batch did not take
             return z

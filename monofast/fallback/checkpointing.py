@@ -11,38 +11,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monofast import _compat
+
 Scope = Callable[[], AbstractContextManager[object]]
 Probe = Callable[[Tensor], tuple[Tensor, Any]]
 """From the model's input to a differentiable result and other, detached ones."""
 
 _FOUND = "monofast found saved-tensor hooks, and probes again in a way that allows them"
-_AUTOGRAD = torch._C._autograd
 
 
 def outside_checkpoints() -> AbstractContextManager[object]:
     """A scope whose operations keep their own saved tensors, which no checkpoint counts."""
-    if torch.compiler.is_compiling() or not _hooks_allowed():
+    if torch.compiler.is_compiling() or not _compat.saved_tensor_hooks_allowed():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-def _hooks_allowed() -> bool:
-    return _AUTOGRAD._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-
-
 def without_hooks(probe: Probe, x: Tensor) -> tuple[Tensor, Any] | None:
     """`probe(x)`, or None if it meets saved-tensor hooks, on which checkpoints rest."""
-    if not _hooks_allowed():
+    if not _compat.saved_tensor_hooks_allowed():
         return probe(x)
     try:
-        _AUTOGRAD._saved_tensors_hooks_disable(_FOUND)
-        return probe(x)
+        with torch.autograd.graph.disable_saved_tensors_hooks(_FOUND):
+            return probe(x)
     except RuntimeError as error:
         if _FOUND not in str(error):
             raise
         return None
-    finally:
-        _AUTOGRAD._saved_tensors_hooks_enable()
 
 
 def isolated(

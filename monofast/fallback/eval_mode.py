@@ -5,8 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from monofast import _compat
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # A scope edits modules that threads may share, and code inside it edits torch's global settings.
 _ONE_AT_A_TIME = threading.RLock()
 
@@ -22,7 +24,7 @@ class eval_mode:
     """
 
     def __init__(self, model: Any) -> None:
-        self.modules = _modules_of(model) if isinstance(model, nn.Module) else []
+        self.modules = list(model.modules()) if isinstance(model, nn.Module) else []
         self._copies: dict[tuple[int, str], Tensor] = {}
 
     def __enter__(self) -> None:
@@ -32,7 +34,7 @@ class eval_mode:
         self.running_buffers: list[Tensor] = []
         try:
             for index, module in enumerate(self.modules):
-                if module._buffers:
+                if _compat.own_buffers(module):
                     self._copy_statistics(index, module)
                 if module.training:
                     self._training.append(module)
@@ -51,10 +53,10 @@ class eval_mode:
 
     def _copy_statistics(self, index: int, module: nn.Module) -> None:
         """Batch norm saves its buffers for backward, and a later training pass overwrites them."""
-        buffers = module._buffers
+        buffers = _compat.own_buffers(module)
         for name, buffer in list(buffers.items()):
             if buffer is None:
-                if name == "running_mean" and isinstance(module, _BatchNorm):
+                if name == "running_mean" and isinstance(module, _BATCH_NORMS):
                     raise ValueError(
                         f"model has a {type(module).__name__} with no running statistics, so a "
                         "row's output depends on the other rows; set track_running_stats=True"
@@ -73,16 +75,3 @@ def _set_training(module: nn.Module, value: bool) -> None:
         module.__dict__["training"] = value
     else:  # scripted and compiled modules keep the flag elsewhere
         module.training = value
-
-
-def _modules_of(model: nn.Module) -> list[nn.Module]:
-    """`model.modules()`, without the names that make it four times as slow."""
-    if is_compiling():
-        return list(model.modules())
-    found, seen = [model], {model}
-    for module in found:
-        for child in module._modules.values():
-            if child is not None and child not in seen:
-                seen.add(child)
-                found.append(child)
-    return found

@@ -10,10 +10,11 @@ from monofast.fallback.layout import Layout
 from monofast.fallback.levels import Ranges
 from monofast.fallback.partials import at_every_step
 from monofast.fallback.sweeps import Model, Wanted, sweep
-from monofast.ops import backend, reference
-from monofast.ops.chain import autocast_dtype
-from monofast.ops.table import Table
-from monofast.spec import Constraint
+from monofast.ops import backend
+from monofast.ops.index import ConstraintIndex
+from monofast.ops.mlp import reference
+from monofast.spec.monotone import Requirement
+from monofast.spec.tensors import autocast_dtype
 
 _FLAT = 1e-3  # of the margin; a recurrent model's slopes in the far past are tiny and of any sign
 _ROUNDING = 4  # a difference of at most this many last digits counts as flat
@@ -33,11 +34,11 @@ class Prober(NamedTuple):
 
     model: Model
     layout: Layout
-    constraints: tuple[Constraint, ...]
-    table: Table
+    requirements: tuple[Requirement, ...]
+    constraints: ConstraintIndex
     wanted: Wanted
     out_features: int
-    gain: Tensor
+    signed_width: Tensor
     t: Tensor
     step: Tensor  # varies which steps of a series, and which pairs, are tried
 
@@ -78,11 +79,15 @@ class Prober(NamedTuple):
 
         partials, y, undefined = _where_defined(measure, probes)
         if undefined is None and not self.layout.step_shape:
-            return Hinges(*reference.hinge(partials, self.table, self.gain, self.t)), y
+            return Hinges(
+                *reference.hinge(partials, self.constraints, self.signed_width, self.t)
+            ), y
         partials = (
-            partials.unflatten(1, (-1, steps, self.table.n_features)).transpose(1, 2).flatten(2)
+            partials.unflatten(1, (-1, steps, self.constraints.n_features))
+            .transpose(1, 2)
+            .flatten(2)
         )
-        slopes = partials.index_select(2, self.table.positions) * self.gain
+        slopes = partials.index_select(2, self.constraints.positions) * self.signed_width
         slopes = slopes.unflatten(0, (len(self.t), -1))
         ignored = torch.zeros_like(slopes, dtype=torch.bool)
         if self.layout.step_shape:
@@ -96,7 +101,7 @@ class Prober(NamedTuple):
 
         Each pair moves one feature at one step, and has a slope at every position of the output.
         """
-        features = sorted({self.constraints[c].feature for c in chosen})
+        features = sorted({self.requirements[c].feature for c in chosen})
         pairs, gaps = self._pairs(probes, features, ranges)
 
         def measure(pairs: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,11 +119,11 @@ class Prober(NamedTuple):
         ignored = flat | ~usable[..., None, None]
         slopes = rise / gaps.where(usable, 1)[..., None, None]
 
-        own = _indices([features.index(self.constraints[c].feature) for c in chosen], y)
-        outputs = _indices([self.constraints[c].output for c in chosen], y)
+        own = _indices([features.index(self.requirements[c].feature) for c in chosen], y)
+        outputs = _indices([self.requirements[c].output for c in chosen], y)
         slopes, ignored = (a.movedim(0, -1)[..., outputs, own] for a in (slopes, ignored))
-        index = _indices(chosen, y)
-        return _hinges(slopes * self.gain[index], ignored, self.t[:, index])
+        picked = _indices(chosen, y)
+        return _hinges(slopes * self.signed_width[picked], ignored, self.t[:, picked])
 
     def _pairs(self, probes: Tensor, features: list[int], ranges: Ranges) -> tuple[Tensor, Tensor]:
         """`[features, sources, pairs, 2, steps, columns]`, and how far apart each pair's ends are.

@@ -9,10 +9,10 @@ from monofast.fallback import scope
 from monofast.fallback.layout import Layout
 from monofast.fallback.sweeps import Model, Wanted, sweep
 from monofast.fallback.traits import Traits, traits_of
-from monofast.ops import reference
-from monofast.ops.chain import as_rows
-from monofast.ops.table import Table
-from monofast.structure import row_wise_layers, unwrap
+from monofast.network.capture import row_wise_modules, unwrap
+from monofast.ops.index import ConstraintIndex
+from monofast.ops.mlp import reference
+from monofast.spec.tensors import as_rows
 
 
 class Jacobian(NamedTuple):
@@ -30,7 +30,7 @@ def jacobian(model: Model, x: Tensor, wanted: Wanted, out_features: int | None =
     if not callable(model):
         raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
     model = unwrap(model)
-    if (layers := row_wise_layers(model)) is not None:
+    if (layers := row_wise_modules(model)) is not None:
         partials, y = of_layers(model, layers, as_rows(x), wanted)
         return Jacobian(partials, y.shape[1], Traits())
     if x.ndim > 2 and torch.compiler.is_compiling():  # an inspection needs real values
@@ -51,7 +51,7 @@ def jacobian(model: Model, x: Tensor, wanted: Wanted, out_features: int | None =
 def of_layers(
     model: Model, layers: list[Model], x: Tensor, wanted: Wanted
 ) -> tuple[Tensor, Tensor]:
-    """`sweep` for a model that has `row_wise_layers`, and so cannot handle a missing value."""
+    """`sweep` for a model that has `row_wise_modules`, and so cannot handle a missing value."""
     try:
         return sweep(layers, x, wanted, finite_input=True)
     except RuntimeError:
@@ -71,14 +71,14 @@ def by_step(partials: Tensor, layout: Layout) -> Tensor:
     return partials.unflatten(1, layout.step_shape).movedim(0, layout.axis)
 
 
-def worst_excess(partials: Tensor, table: Table, t: Tensor) -> Tensor:
+def worst_excess(partials: Tensor, index: ConstraintIndex, t: Tensor) -> Tensor:
     """`reference.excess` for each step of each series, at the position where it is largest.
 
     A position that the step does not reach, such as an earlier one, counts only if all are so.
     """
     partials = partials.permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(2)
-    values = reference.excess(partials.flatten(0, 1), table, table.signs, t)
-    unreached = partials.index_select(2, table.positions) == 0
+    values = reference.excess(partials.flatten(0, 1), index, index.signs, t)
+    unreached = partials.index_select(2, index.positions) == 0
     ignored = unreached & ~unreached.all(1, keepdim=True)
     return values.view(ignored.shape).masked_fill(ignored, 0).amax(1)
 

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from monofast import _compat
 from monofast.distributed import fsdp
 from monofast.fallback import checkpointing
 from monofast.fallback.eval_mode import eval_mode
 from monofast.fallback.sweeps import Model, needs_vjp
-from monofast.ops.chain import autocast_dtype, raise_mismatch
-from monofast.structure import leaves
+from monofast.network.capture import leaves
+from monofast.spec.tensors import autocast_dtype, raise_mismatch
 
 _Rest = TypeVar("_Rest")
 Probe = Callable[[Tensor, list[Tensor]], tuple[Tensor, _Rest]]
@@ -103,9 +104,10 @@ def twice_differentiable(modules: list[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if any(isinstance(module, nn.RNNBase) for module in modules):
-            stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
-            torch._C._set_cudnn_enabled(False)  # `cudnn.flags` would reset every other flag
-        if any("_orig_mod" in m._modules or m._compiled_call_impl is not None for m in modules):
+            cudnn = torch.backends.cudnn  # whose `flags` would reset every other flag
+            stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
+            cudnn.enabled = False
+        if any(map(_compat.is_compiled, modules)):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not modules and fsdp.in_process_group() and "torch.distributed.fsdp" in sys.modules:
             # The callable may hide FSDP's hooks, which free the weights that the graph has saved.

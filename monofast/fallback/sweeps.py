@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, _engine_run_backward
+from torch import Tensor
 from torch.compiler import is_compiling
 
-from monofast.ops.engine import real_dtype
-from monofast.ops.reference import surely_finite
+from monofast import _compat
+from monofast.ops.mlp.reference import surely_finite
+from monofast.spec.tensors import acc_dtype
 
 Model = Callable[[Tensor], Tensor]
 
@@ -23,7 +23,7 @@ class Wanted(NamedTuple):
 
 def needs_vjp() -> bool:
     """`autograd.grad` fails when it is traced, and `func.vjp` under eager checkpointing."""
-    return is_compiling() or torch._C._are_functorch_transforms_active()
+    return is_compiling() or _compat.in_func_transform()
 
 
 def sweep(
@@ -44,7 +44,7 @@ def sweep(
             partials, y = _by_grad(layers, x.detach(), wanted, False)
         partials = partials.detach()
     if finite_input and not surely_finite(x):
-        total = x.detach().sum(1, keepdim=True, dtype=real_dtype(x.dtype))
+        total = x.detach().sum(1, keepdim=True, dtype=acc_dtype(x.dtype))
         partials = partials + (total - total)
     return partials, y
 
@@ -54,14 +54,8 @@ def _by_grad(
 ) -> tuple[Tensor, Tensor]:
     features, outputs = wanted
     x = x.clone() if x.is_inference() else x
-    weight = layers[0].weight if len(layers) > 1 and type(layers[0]) is nn.Linear else None
-    if type(weight) is nn.Parameter and weight.requires_grad:
-        # The sweeps stop short of the first layer, of which they need only a few columns.
-        first, *layers = layers
-        value, columns = first.forward(x), weight.index_select(1, features)
-    else:  # a copy, since a first layer may work in place
-        value, columns = (x if x.requires_grad else x.detach().requires_grad_()).clone(), None
-    start = GradientEdge(value.grad_fn, 0)
+    x = x if x.requires_grad else x.detach().requires_grad_()
+    value = x.clone()  # a first layer may work in place
     for layer in layers:
         value = layer(value)
     y = check_output(value, x.shape[0])
@@ -69,13 +63,10 @@ def _by_grad(
         raise ValueError("model's output is detached from its input, so it has no partials")
 
     def pull_back(direction: Tensor) -> Tensor:
-        # `autograd.grad`, without argument checks that cost a twentieth of a small penalty.
-        (grad,) = _engine_run_backward(
-            (y,), (direction,), True, create_graph, (start,), True, accumulate_grad=False
-        )
+        (grad,) = torch.autograd.grad(y, x, direction, True, create_graph, allow_unused=True)
         if grad is None:
             raise ValueError("model's output does not depend differentiably on its input")
-        return grad.index_select(1, features) if columns is None else grad.mm(columns)
+        return grad.index_select(1, features)
 
     return _assemble(pull_back, y, outputs)
 
@@ -102,7 +93,7 @@ def _assemble(
         columns = torch.arange(y.shape[1], device=y.device)
         directions = [(columns == k).to(y.dtype) for k in outputs or range(y.shape[1])]
         partials = torch.cat([pull_back(direction.expand_as(y)) for direction in directions], 1)
-        total = y.sum(1, keepdim=True, dtype=real_dtype(y.dtype))
+        total = y.sum(1, keepdim=True, dtype=acc_dtype(y.dtype))
     # Zero times the total is the NaN of a bad row, and gives the last bias its gradient of zeros.
     if is_compiling():  # which may fold a product with zero
         return partials + (total - total), y.detach()

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
+from monofast import _compat
 from monofast.fallback.layout import Layout
 from monofast.fallback.sweeps import Model, check_output, needs_vjp
 from monofast.fallback.watcher import UnfitModel, Watcher, rows_mix, sources_of
@@ -76,7 +76,7 @@ def inspect(model: Model, x: Tensor) -> Traits:
     """
     devices = [] if x.is_cpu else [x.device]
     with (
-        _disable_current_modes(),  # a selective checkpoint would record these calls for its replay
+        _compat.without_dispatch_modes(),  # a selective checkpoint would record these calls
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.random.fork_rng(devices, device_type=x.device.type),

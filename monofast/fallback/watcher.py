@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 # These have a gradient, but it misses their jumps.
 _JUMPS = {
@@ -46,13 +45,13 @@ class Watcher(TorchFunctionMode):
         if name in _HARMLESS or name.startswith("new_") or name.endswith("_like"):
             return func(*args, **kwargs)
         operands = args[:1] if name == "to" or name.endswith("_as") else (args, kwargs)
-        for leaf in tree_leaves(operands) if name != "get" else ():
+        for leaf in _tensors_in(operands) if name != "get" else ():
             self.lost += self._detached.pop(id(leaf), (leaf, []))[1]
         if name in _JUMPS or "fake_quant" in name or kwargs.get("rounding_mode"):
             self.lost += _sums(operands)  # first, since the operation may work in place
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        tensors = _tensors_in(result)
         if name == "detach":
             self._detached[id(result)] = result, _sums(operands)
         elif any(not t.requires_grad for t in tensors) or (name in _TO_PYTHON and not tensors):
@@ -60,9 +59,16 @@ class Watcher(TorchFunctionMode):
         return result
 
 
+def _tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
 def _sums(operands: Any) -> list[Tensor]:
     """A scalar that stays on the graph for each operand that is on it."""
-    tensors = [leaf for leaf in tree_leaves(operands) if isinstance(leaf, Tensor)]
+    tensors = _tensors_in(operands)
     with torch.enable_grad():
         return [t.sum() for t in tensors if t.requires_grad and t.is_floating_point()]
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode_stack, has_torch_function_unary
-from torch.utils._device import DeviceContext
+from torch.overrides import has_torch_function_unary
 
-from monofast import structure
-from monofast.ops.chain import Chain, autocast_dtype
-from monofast.ops.mlp import chain_mlp
-from monofast.ops.reference import activate
+from monofast import _compat
+from monofast.network import capture, guards
+from monofast.network.graph import Network
+from monofast.ops.mlp.forward import network_output
+from monofast.spec.tensors import autocast_dtype
 
 _CALL = nn.Module.__call__  # `torch.fx` replaces it while it traces
 
 
+@capture.container
 class FusedMLP(nn.Sequential):
     """`nn.Sequential`, with the same constructor, results, errors and `state_dict`.
 
@@ -29,7 +30,7 @@ class FusedMLP(nn.Sequential):
     def forward(self, input):  # type: ignore[no-untyped-def]
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this exact form)
             if not _is_watched():
-                return _run_all(structure.leaves(self), input)
+                return _run_all(capture.leaves(self), input)
         for layer in self:
             input = layer(input)
         return input
@@ -37,47 +38,43 @@ class FusedMLP(nn.Sequential):
 
 def _is_watched() -> bool:
     """Whether something must see the call of each layer."""
-    return structure.has_global_hooks() or torch.jit.is_tracing() or nn.Module.__call__ is not _CALL
+    return guards.has_global_hooks() or torch.jit.is_tracing() or nn.Module.__call__ is not _CALL
 
 
-def _run_all(layers: list[Any], input: Any) -> Any:
+def _run_all(modules: list[Any], input: Any) -> Any:
     while True:
-        unread = iter(layers)
-        parameters, slopes, other, problem = structure.read_run(unread, False)
-        if not problem:
-            return _run(layers, parameters, slopes, input)
-        rest = list(unread)
-        input = other(_run(layers[: -len(rest) - 1], parameters, slopes, input))
-        layers = rest
+        network, taken, reason = capture.match_layers(modules, capture.RELU_MLP, False)
+        if reason is None:
+            return _run(modules, network, input)
+        input = modules[taken](_run(modules[:taken], network, input))
+        modules = modules[taken + 1 :]
 
 
-def _run(layers: list[Any], parameters: list[Any], slopes: list[float], input: Any) -> Any:
-    """The output of plain layers, of which `read_run` gave the parameters and slopes."""
-    if not parameters or not _is_plain(input):
-        return _call_each(layers, input)
-    weight = parameters[0]
-    if weight.dtype.itemsize > 4 and autocast_dtype(input) is not None:
-        return _call_each(layers, input)  # the op would cast a float64 weight; autocast does not
-    if slopes[0] != 1:  # an activation before the first Linear may work in place
-        first = [type(layer) for layer in layers].index(nn.Linear)
-        input, layers = _call_each(layers[:first], input), layers[first:]
-    if not weight.requires_grad and _needs_backward([input, *parameters]):
+def _run(modules: list[Any], network: Network, input: Any) -> Any:
+    """Returns the output of `modules`, which compute `network`."""
+    if not network.layers or not _is_plain(input):
+        return _call_each(modules, input)
+    first = network.layers[0]
+    if first.weight.dtype.itemsize > 4 and autocast_dtype(input) is not None:
+        return _call_each(modules, input)  # the op would cast a float64 weight; autocast does not
+    if not network.input_activation.is_identity():  # it may work in place, so it is called
+        start = [type(module) for module in modules].index(nn.Linear)
+        input, modules = _call_each(modules[:start], input), modules[start:]
+    if not first.weight.requires_grad and _needs_backward([input, *network.parameters()]):
         input = input.clone()  # a frozen Linear does not save its input, so callers may edit it
     try:
-        output = chain_mlp(Chain(parameters, slopes[1:-1]), input)
+        return network_output(network, input)
     except (TypeError, ValueError):
         pass  # the op refuses these dtypes or shapes, so torch computes them or words the error
     except RuntimeError:  # how it refuses a sparse weight, which is too rare to look for first
-        if all(p is None or p.layout is torch.strided for p in parameters):
+        if all(p is None or p.layout is torch.strided for p in network.parameters()):
             raise
-    else:
-        return output if slopes[-1] == 1 else activate(output, slopes[-1])
-    return _call_each(layers, input)
+    return _call_each(modules, input)
 
 
-def _call_each(layers: list[Any], input: Any) -> Any:
-    for layer in layers:
-        input = layer(input)
+def _call_each(modules: list[Any], input: Any) -> Any:
+    for module in modules:
+        input = module(input)
     return input
 
 
@@ -87,12 +84,9 @@ def _is_plain(input: Any) -> bool:
         return False
     if has_torch_function_unary(input) and not torch.compiler.is_compiling():
         # A default device is such a mode too, and a harmless one.
-        return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+        return _compat.function_modes_are_default_devices()
     return True
 
 
 def _needs_backward(tensors: list[Any]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-structure.CONTAINERS.add(FusedMLP)

@@ -13,7 +13,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from monofast.ops.switch_activation import ELU, Activation
+from monofast.network.activations import Activation
 
 # The sum of the sizes of a unit's noise weights, where its two main weights have size 1.
 _NOISE = 0.1
@@ -59,8 +59,10 @@ def correlated_gain(widths: Sequence[int]) -> float:
 
 def _shift(activation: Activation) -> float:
     """The `c` for which a smooth ELU's `σ(x − c) − σ(−x − c)` is as steep at 0 as far from it."""
-    scale, leak, rate = activation.shape
-    smooth = activation.family == ELU and scale == 1 and math.isclose(leak * rate, 1)
+    scale, negative_slope, rate = activation.params
+    smooth = (
+        activation.kind.family == "elu" and scale == 1 and math.isclose(negative_slope * rate, 1)
+    )
     return math.log(2) / rate if smooth else 0.0
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monofast.initialised import Initialised
+from monofast.layers.initialised import Initialised
 from monofast.layers.record import Recorded
 
 

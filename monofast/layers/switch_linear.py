@@ -7,10 +7,14 @@ from torch import Tensor, nn
 from monofast.layers.record import decode, encode
 from monofast.layers.switch_init import paired_
 from monofast.layers.switch_layer import SwitchLayer, blank_like
-from monofast.ops.switch import is_on_output, switch_linear
-from monofast.ops.switch_activation import ELU, LEAKY, RELU, SOFTPLUS, Activation, read_activation
+from monofast.network import capture
+from monofast.network.activations import Activation
+from monofast.network.graph import Layer
+from monofast.ops.switch.arguments import read_activation, read_side
+from monofast.ops.switch.linear import switch_linear
 
 
+@capture.layer
 class SwitchLinear(SwitchLayer):
     """A layer that never decreases in any input, with the parameters of an `nn.Linear`.
 
@@ -39,7 +43,7 @@ class SwitchLinear(SwitchLayer):
             raise TypeError(f"bias must be True or False, got {bias!r}; pass that as activation=")
         self.in_features, self.out_features = in_features, out_features
         self.activation, self.switch = read_activation(activation), switch
-        is_on_output(switch, self.activation)
+        read_side(switch, self.activation)
         weight = torch.empty((out_features, in_features), device=device, dtype=dtype)
         self.weight = nn.Parameter(weight)
         self.register_parameter(
@@ -50,13 +54,12 @@ class SwitchLinear(SwitchLayer):
     def _first_values(self) -> dict[str, Tensor]:
         activation = read_activation(self.activation)
         weight, bias = blank_like(self.weight), None if self.bias is None else blank_like(self.bias)
-        paired_(weight, bias, activation, is_on_output(self.switch, activation))
+        paired_(weight, bias, activation, read_side(self.switch, activation) == "output")
         return {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
 
     def _formula(self) -> str:
         activation = read_activation(self.activation)
-        side = "output" if is_on_output(self.switch, activation) else "input"
-        return f"{_saved_name(activation)} {side}"
+        return f"{_saved_name(activation)} {read_side(self.switch, activation)}"
 
     def _record(self) -> np.ndarray:
         return encode(self._formula())
@@ -71,21 +74,21 @@ class SwitchLinear(SwitchLayer):
     def forward(self, input: Tensor) -> Tensor:
         return switch_linear(input, self.weight, self.bias, self.activation, self.switch)
 
+    def as_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
+        activation = read_activation(self.activation)
+        return Layer(weight, bias, activation, self, read_side(self.switch, activation))
+
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, activation={read_activation(self.activation).name}, "
+            f"bias={self.bias is not None}, activation={read_activation(self.activation).label}, "
             f"switch={self.switch}"
         )
 
 
 def _saved_name(activation: Activation) -> str:
-    """One name for each function, however it was spelled. Checkpoints hold these names."""
-    scale, leak, rate = activation.shape
-    if activation.family == RELU:
-        return "relu"
-    if activation.family == LEAKY:
-        return "identity" if activation.is_identity() else f"leaky_relu({leak:g})"
-    if activation.family == ELU and scale == 1:
-        return f"elu({leak:g})" if rate == 1 else f"celu({leak:g})"
-    return f"softplus({rate:g})" if activation.family == SOFTPLUS else activation.name
+    """Returns one name for each function, however it was spelled. Checkpoints hold these names."""
+    if not activation.settings:
+        return activation.name
+    name, setting = activation.name, activation.settings[0]
+    return f"{'elu' if (name, setting) == ('celu', 1) else name}({setting:g})"

@@ -1,7 +1,6 @@
 """A network that is monotone by construction."""
 
 import itertools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,10 +13,10 @@ from monofast.layers.switch_init import correlated_gain
 from monofast.layers.switch_linear import SwitchLinear
 from monofast.layers.switch_tower import SignedLinear, Tower
 from monofast.ops.backend import constant
-from monofast.ops.chain import check_floating
-from monofast.ops.switch import is_on_output
-from monofast.ops.switch_activation import read_activation
-from monofast.spec import Monotone, declared_sizes, parse_monotone
+from monofast.ops.switch.arguments import read_activation, read_side
+from monofast.spec.checks import integer
+from monofast.spec.monotone import Monotone, declared_sizes, parse_monotone
+from monofast.spec.tensors import check_floating
 
 # Smooth, which generalises better than ReLU, yet bent enough to leave the linear fit quickly.
 _ACTIVATION = nn.CELU(0.25)
@@ -53,11 +52,11 @@ class SwitchMLP(Recorded):
             in_features = declared_sizes(monotone)[0] if named is None else named
         if in_features is None:
             raise ValueError("a dict monotone needs in_features= or feature_names=")
-        self.in_features = _size(in_features, "in_features")
-        self.out_features = _size(out_features, "out_features")
+        self.in_features = integer(in_features, "in_features", 1)
+        self.out_features = integer(out_features, "out_features", 1)
         if not hasattr(hidden, "__iter__"):
             raise TypeError(f"hidden must be a sequence of widths such as (32, 32), got {hidden!r}")
-        widths = [*(_size(width, "every width in hidden") for width in hidden)]
+        widths = [*(integer(width, "every width in hidden", 1) for width in hidden)]
 
         rows = [[0] * self.in_features for _ in range(self.out_features)]
         for output, feature, sign in parse_monotone(
@@ -119,7 +118,7 @@ def _tower(
 ) -> Tower:
     """The network of the outputs that share one row of signs. `widths` ends with their number."""
     activations = [activation] * (len(widths) - 1)
-    if is_on_output(switch, read_activation(activation)) and activations:
+    if read_side(switch, read_activation(activation)) == "output" and activations:
         # Such a switch activates its own outputs, so the first hidden layer needs one to itself.
         # It has no additive bias, so a plain sum comes last.
         widths, activations = [widths[0], *widths], [*activations, "identity"]
@@ -131,11 +130,3 @@ def _tower(
         for (n_in, n_out), own in zip(itertools.pairwise(widths), activations, strict=True)
     )
     return Tower(first, *switches)
-
-
-def _size(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
-    return operator.index(value)

@@ -10,29 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monofast import structure
 from monofast.layers.record import decode, encode
 from monofast.layers.switch_layer import SwitchLayer, blank_like
 from monofast.layers.switch_linear import SwitchLinear
-from monofast.ops.chain import Chain
-from monofast.ops.mlp import chain_mlp
-from monofast.ops.switch import is_on_output
-from monofast.ops.switch_activation import read_activation
-from monofast.ops.switch_reference import Columns, signed_weight
-from monofast.ops.switch_tower import fused_tower
+from monofast.network import capture, guards
+from monofast.network.graph import Layer, Network, SignedColumns
+from monofast.ops.mlp.forward import network_output
+from monofast.ops.switch import stack
+from monofast.ops.switch.reference import signed_weight
 
-# A feature's gain starts at 1 and grows as exp(_GAIN_RATE * gain), until it nears _MOST_GAIN.
-_GAIN_RATE, _MOST_GAIN = 5.0, 1000.0
+# A feature's scale starts at 1, and grows as exp(_SCALE_RATE * log_scale) up to _MOST_SCALE.
+_SCALE_RATE, _MOST_SCALE = 5.0, 1000.0
 # The weights of n free features are scaled by this over √n.
 _FREE_SCALE = 0.4
 
 
+@capture.layer
 class SignedLinear(SwitchLayer):
     """A linear layer whose weights have the sign of their column, or any sign where that is 0.
 
     Adam moves every parameter at about the same pace, and two factors on each column correct that.
-    A learned gain lets a feature whose values are mostly tiny, as skewed ones are once scaled to
-    [0, 1], reach the weights it needs. A fixed scale keeps many free features from fitting the
+    A learned scale lets a feature whose values are mostly tiny, as skewed ones are once scaled to
+    [0, 1], reach the weights it needs. A fixed factor keeps many free features from fitting the
     noise before a few constrained ones have fitted the signal.
 
     `response` is the initial slope of a unit with respect to a lone constrained feature. The
@@ -54,14 +53,15 @@ class SignedLinear(SwitchLayer):
         if feature_names is not None:
             self._names = tuple(map(str, feature_names))
         self.in_features, self.out_features = len(signs), out_features
-        free_scale = _MOST_GAIN * _FREE_SCALE / max(signs.count(0), 1) ** 0.5
-        self._columns = Columns(
-            signs, _GAIN_RATE, -math.log(_MOST_GAIN - 1), _MOST_GAIN, free_scale
+        free_scale = _MOST_SCALE * _FREE_SCALE / max(signs.count(0), 1) ** 0.5
+        self._columns = SignedColumns(
+            signs, _SCALE_RATE, -math.log(_MOST_SCALE - 1), _MOST_SCALE, free_scale
         )
         self._response = response
         weight = torch.empty((out_features, len(signs)), device=device, dtype=dtype)
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(weight.new_empty(out_features))
+        # Its log-scale, under the name that state dicts have for it.
         self.gain = nn.Parameter(weight.new_empty(len(signs)))
         self.reset_parameters()
 
@@ -101,36 +101,30 @@ class SignedLinear(SwitchLayer):
         return signed_weight(self.weight, self.gain, self._columns)
 
     def forward(self, input: Tensor) -> Tensor:
-        return chain_mlp(Chain([self.signed_weight(), self.bias], []), input, any_size=True)
+        network = Network([Layer(self.signed_weight(), self.bias)])
+        return network_output(network, input, at_any_size=True)
+
+    def as_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
+        return Layer(weight, bias, module=self, columns=self._columns, log_scale=self.gain)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
 
 
+_STACKABLE = frozenset([SignedLinear, SwitchLinear])
+
+
+@capture.container
 class Tower(nn.Sequential):
     """An `nn.Sequential` that runs a `SignedLinear` and its `SwitchLinear`s as one op."""
 
     def forward(self, input: Tensor) -> Tensor:
-        output = None if torch.compiler.is_compiling() else self._fused(input)
+        output = self._as_one_op(input)
         return super().forward(input) if output is None else output
 
-    def _fused(self, input: Tensor) -> Tensor | None:
-        """None where a layer must be called: it is hooked or wrapped, or it has no kernel."""
-        weights, biases, switches = [], [], []
-        layers: list[Any] = [*self._modules.values()]
-        kind: Any = SignedLinear
-        for layer in layers:
-            if type(layer) is not kind or structure.alteration(layer):
-                return None
-            own = layer._parameters  # far quicker than attributes
-            if "weight" not in own or "bias" not in own:  # as in a replica of DataParallel
-                return None
-            weights.append(own["weight"])
-            biases.append(own["bias"])
-            if kind is SwitchLinear:
-                activation = read_activation(layer.activation)
-                switches.append((activation, is_on_output(layer.switch, activation)))
-            kind = SwitchLinear
-        if not layers or structure.has_global_hooks():
+    def _as_one_op(self, input: Tensor) -> Tensor | None:
+        """Returns None if the layers must be called: one is hooked or wrapped, or has no kernel."""
+        network, _, reason = capture.match_layers([*self], _STACKABLE, False)
+        if reason is not None or not network.layers or guards.has_global_hooks():
             return None
-        return fused_tower(input, layers[0].gain, weights + biases, layers[0]._columns, switches)
+        return stack.run_if_supported(network, input)

@@ -12,7 +12,7 @@ from monofast.fallback.eval_mode import eval_mode
 from monofast.fallback.scope import twice_differentiable
 from monofast.fallback.traits import Traits, inspect
 from monofast.fallback.watcher import UnfitModel
-from monofast.structure import unwrap
+from monofast.network.capture import unwrap
 
 _TRIAL_SAMPLES = 5
 # The compiler passes only constants to a function that it runs while tracing, hence the keys.

@@ -8,21 +8,32 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from monofast.bounds import Bounds, read_bounds
 from monofast.distributed import ddp, fsdp
 from monofast.fallback import traits
 from monofast.fallback.hinges import check_outputs
+from monofast.fallback.lagrangian import fallback_lagrangian
 from monofast.fallback.partials import jacobian
 from monofast.fallback.scope import check_placement
 from monofast.fallback.sweeps import Model, Wanted
-from monofast.fallback.term import fallback_term
-from monofast.ops import backend, reference
-from monofast.ops.chain import Chain, check_floating
-from monofast.ops.engine import real_dtype
-from monofast.ops.term import Term, chain_term
-from monofast.spec import Monotone, parse_monotone, read_feature_names
-from monofast.structure import read_mlp, unwrap
-from monofast.training import compiled, settings
+from monofast.network.capture import capture_relu_mlp, unwrap
+from monofast.network.graph import Network
+from monofast.ops import backend
+from monofast.ops.dual.arguments import (
+    SOURCES,
+    LagrangianArgs,
+    Multipliers,
+    ProbeSpace,
+    StepSettings,
+    StepState,
+)
+from monofast.ops.dual.fused import network_lagrangian
+from monofast.ops.dual.update import dual_step
+from monofast.ops.mlp.reference import zero_of
+from monofast.spec import checks
+from monofast.spec.box import Bounds, read_bounds
+from monofast.spec.monotone import Monotone, parse_monotone, read_feature_names
+from monofast.spec.tensors import acc_dtype, check_floating
+from monofast.training import arguments, compiled
 from monofast.training.loss_scale import gradient_size
 from monofast.training.replacement import follow_replacements
 from monofast.training.state import ConstraintState
@@ -91,7 +102,7 @@ class MonotoneConstraint(ConstraintState):
         feature_names: Sequence[Any] | None = None,
         in_features: int | None = None,
         out_features: int | None = None,
-        sources: str | Sequence[str] = settings.SOURCES,
+        sources: str | Sequence[str] = SOURCES,
         n_probes: int = 128,
         t: float | None = None,
         t_lr: float | None = None,
@@ -104,29 +115,29 @@ class MonotoneConstraint(ConstraintState):
             raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
         if t_lr is not None and t is None:
             raise ValueError("t_lr needs t, the margin's first and least value")
-        inputs, outputs = settings.model_sizes(
+        inputs, outputs = arguments.model_sizes(
             model, monotone, feature_names, in_features, out_features
         )
-        self._t_given = settings.positive_or_zero(t, "t")
+        self._t_given = checks.optional_positive(t, "t")
         parameters = model.parameters() if isinstance(model, nn.Module) else ()
         like = next((p for p in parameters if p.is_floating_point()), torch.empty(0))
         names = read_feature_names(feature_names, inputs)
         super().__init__(
             parse_monotone(monotone, inputs, outputs, feature_names),
             outputs,
-            settings.source_codes(sources),
+            arguments.source_codes(sources),
             self._t_given or _FIRST_T,
-            read_bounds(bounds, inputs, names, real_dtype(like.dtype)),
-            settings.integer(seed, "seed", -(2**63), 2**63 - 1),
+            read_bounds(bounds, inputs, names, acc_dtype(like.dtype)),
+            checks.integer(seed, "seed", -(2**63), 2**63 - 1),
             like,
         )
         self.__dict__["model"] = model
-        self.alpha = settings.fraction(alpha, "alpha")
-        self.n_probes = settings.integer(n_probes, "n_probes", 1, 2**28)
-        self.box_decay = None if box_decay is None else settings.fraction(box_decay, "box_decay")
-        self._dual_lr = settings.positive_or_zero(dual_lr, "dual_lr")
-        self._t_lr = settings.positive_or_zero(t_lr, "t_lr")
-        self.process_group = settings.process_group(process_group)
+        self.alpha = checks.fraction(alpha, "alpha")
+        self.n_probes = checks.integer(n_probes, "n_probes", 1, 2**28)
+        self.box_decay = None if box_decay is None else checks.fraction(box_decay, "box_decay")
+        self._dual_lr = checks.optional_positive(dual_lr, "dual_lr")
+        self._t_lr = checks.optional_positive(t_lr, "t_lr")
+        self.process_group = arguments.process_group(process_group)
         self._register()
 
     def _register(self) -> None:
@@ -145,13 +156,13 @@ class MonotoneConstraint(ConstraintState):
         """
         if not is_compiling() and self._awaits_first_step:
             self._warn_if_never_stepped()
-        chain = read_mlp(self.model)
+        network = capture_relu_mlp(self.model).network
         widths: tuple[int, ...]
-        if isinstance(chain, str):
+        if network is None:
             check_floating(x, "x")
             widths = (x.shape[-1], self.out_features)
         else:
-            x, widths = chain.penalty_rows(x)
+            x, widths = network.penalty_rows(x)
         if widths[0] != self.in_features:
             raise ValueError(f"x has {widths[0]} features, but in_features is {self.in_features}")
         check_outputs(widths[-1], self.out_features)
@@ -162,58 +173,58 @@ class MonotoneConstraint(ConstraintState):
             x = x.detach()
         if probes is not None:
             check_floating(probes, "probes")
-        if (x.device, real_dtype(x.dtype)) != self._placement:
+        if (x.device, acc_dtype(x.dtype)) != self._placement:
             self._follow(x)
             if x.is_meta:
-                return self._nothing(chain, x)
-        if not self.constraints or x.numel() == 0 or (probes is not None and probes.numel() == 0):
-            return self._nothing(chain, x)
+                return self._zero_loss(network, x)
+        if not self.requirements or x.numel() == 0 or (probes is not None and probes.numel() == 0):
+            return self._zero_loss(network, x)
 
-        state: dict[str, Any] = self._buffers
-        table, scale = self._table.narrow or self._table, self._kept_scale()
-        term = Term(
-            state["mu"],
-            state["first_mu"],
-            state["t"],
-            state["box"],
-            state["pinned"],
-            scale,
-            state["counter"],
-            self.ledger.values,
-            table.features,
-            table.slots,
-            table.columns,
-            table.signs,
-            self._sources,
-            self.n_probes,
-            self.alpha,
-            table,
-        )
-        if isinstance(chain, str):
-            value = fallback_term(
+        args = self._lagrangian_args(box_decay)
+        if network is None:
+            value = fallback_lagrangian(
                 unwrap(self.model),
-                term,
-                self.constraints,
-                Wanted(table.features, self._table.kept),
+                args,
+                self.requirements,
+                Wanted(args.constraints.features, self._index.kept),
                 self.out_features,
                 x,
                 probes,
-                box_decay,
                 lambda batch: compiled.traced_traits(self._key, batch),
             )
         else:
-            _, chain, widths = self._table.narrowed(chain, widths)
-            value = chain_term(term, chain, widths, x, probes, box_decay)
+            _, network, widths = self._index.narrowed(network, widths)
+            value = network_lagrangian(args, network, widths, x, probes)
         return value if self.process_group is False else ddp.averaged(self.model, value)
+
+    def _lagrangian_args(self, box_decay: float) -> LagrangianArgs:
+        own: dict[str, Any] = self._buffers  # ten times as quick as attributes
+        index = self._index.narrow or self._index
+        return LagrangianArgs(
+            ProbeSpace(
+                own["box"],
+                own["pinned"],
+                own["counter"],
+                index.features,
+                index.columns,
+                index.signs,
+            ),
+            Multipliers(mu=own["mu"], first_mu=own["first_mu"], t=own["t"]),
+            self._kept_scale(),
+            self.accumulator.values,
+            index,
+            self._source_names,
+            *backend.specialized((self.n_probes, self.alpha, box_decay)),
+        )
 
     def _kept_scale(self) -> Tensor:
         """`output_scale` of the outputs that have a constraint, which are all that kernels see."""
         state: dict[str, Any] = self._buffers
-        scale, kept = state["output_scale"], self._table.outputs
+        scale, kept = state["output_scale"], self._index.outputs
         return scale if kept is None else scale.index_select(1, kept)
 
     def _warn_if_never_stepped(self) -> None:
-        if self.ledger.passes() >= _MOST_UNSTEPPED:
+        if self.accumulator.passes() >= _MOST_UNSTEPPED:
             self._awaits_first_step = False
             warnings.warn(
                 f"This MonotoneConstraint has had {_MOST_UNSTEPPED} backward passes and no step, "
@@ -222,16 +233,16 @@ class MonotoneConstraint(ConstraintState):
                 stacklevel=5,  # past nn.Module's call
             )
 
-    def _nothing(self, chain: Chain | str, x: Tensor) -> Tensor:
+    def _zero_loss(self, network: Network | None, x: Tensor) -> Tensor:
         """A zero loss. On an empty batch it still makes this rank join the gradient reduction."""
-        self.ledger.excused = True
+        self.accumulator.called_on_empty_batch = True
         trained: Sequence[Tensor | None] = ()
-        if not isinstance(chain, str):
-            trained = chain.parameters
-        elif self.constraints and fsdp.is_sharded(self.model):
-            wanted = Wanted(self._table.features, self._table.kept)
+        if network is not None:
+            trained = network.parameters()
+        elif self.requirements and fsdp.is_sharded(self.model):
+            wanted = Wanted(self._index.features, self._index.kept)
             trained = [jacobian(self.model, x[:0], wanted).partials]
-        elif self.constraints and (x.is_meta or fsdp.in_process_group()):
+        elif self.requirements and (x.is_meta or fsdp.in_process_group()):
             model = self.model
             trained = (
                 [p.flatten() for p in model.parameters()] if isinstance(model, nn.Module) else ()
@@ -239,81 +250,76 @@ class MonotoneConstraint(ConstraintState):
         # Otherwise no parameter gets a gradient: a zero would start weight decay on an unused one.
         if not trained and not is_compiling():
             x = x.detach().requires_grad_()
-        return ddp.averaged(self.model, reference.zero_of([x, *trained]).to(self.mu.dtype))
+        return ddp.averaged(self.model, zero_of([x, *trained]).to(self.mu.dtype))
 
     def step(self, found_inf: Tensor | None = None) -> bool:
         """Commits this rank's backward passes since the last step; says whether there were any."""
-        recorded = self.ledger.close()
+        recorded = self.accumulator.finalize()
         self.measure_loss_scale([])
         self.commit(found_inf)
-        return recorded or not self.constraints
+        return recorded or not self.requirements
 
     def measure_loss_scale(self, param_groups: list[dict[str, Any]]) -> None:
-        """During the first steps, puts the size of the gradient in the closed ledger."""
-        if self._steps_to_measure and self.constraints and not self._dual_lr:
+        """During the first steps, puts the size of the gradient in the finalized accumulator."""
+        if self._steps_to_measure and self.requirements and not self._dual_lr:
             self._steps_to_measure -= 1
             own = self.model.parameters() if isinstance(self.model, nn.Module) else ()
             size = gradient_size(own, self.mu)
             if size is None:
                 size = gradient_size((p for g in param_groups for p in g["params"]), self.mu)
             if size is not None:
-                self.ledger.note_loss_scale(size)
+                self.accumulator.note_loss_scale(size)
 
     def reset_parameters(self) -> None:
         """Returns to the state before the first step, with the same bounds and seed."""
         super().reset_parameters()
         self._steps_to_measure = _MEASURED_STEPS
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        super()._load_from_state_dict(*arguments)
+    def _load_from_state_dict(self, *rest: Any) -> None:
+        super()._load_from_state_dict(*rest)
         self._steps_to_measure = _MEASURED_STEPS
 
     def commit(self, found_inf: Tensor | None) -> None:
-        """Takes the dual step on the closed ledger, and empties it."""
+        """Takes the dual step on the finalized accumulator, and empties it."""
         if self._awaits_first_step:
             self._awaits_first_step = False
-        ledger = self.ledger
-        if self.constraints:
-            state: dict[str, Any] = self._buffers
-            scale = self._kept_scale()
-            written = (
-                ledger.values,
-                state["mu"],
-                state["t"],
-                state["first_mu"],
-                state["violation_rate"],
-                scale,
-                state["box"],
-                state["counter"],
+        if self.requirements:
+            own: dict[str, Any] = self._buffers
+            state = StepState(
+                mu=own["mu"],
+                first_mu=own["first_mu"],
+                t=own["t"],
+                violation_rate=own["violation_rate"],
+                output_scale=self._kept_scale(),
+                box=own["box"],
+                counter=own["counter"],
+                pinned=own["pinned"],
+                free=self._free,
+                outputs=self._outputs,
             )
-            if found_inf is not None:
-                found_inf = found_inf.to(ledger.values.device, torch.float32)
-            backend.launch_anywhere(
-                "dual_step",
-                *written,
-                self._outputs,
-                state["pinned"],
-                self._free,
-                found_inf,
-                self.alpha,
-                self._dual_lr,
-                self._t_given,
-                self._t_lr,
-                writes=written,
-            )
-            if self._table.outputs is not None:
-                self.output_scale.index_copy_(1, self._table.outputs, scale)
-        ledger.mark_empty()
+            settings = StepSettings(self.alpha, self._dual_lr, self._t_given, self._t_lr)
+            dual_step(self.accumulator, state, settings, found_inf)
+            if self._index.outputs is not None:
+                self.output_scale.index_copy_(1, self._index.outputs, state.output_scale)
+        self.accumulator.mark_empty()
 
     @torch.compiler.disable
     def _follow(self, x: Tensor) -> None:
         """Moves the state after the model, which may have been moved or cast since."""
         check_placement(self.model, x)
-        self._place(x.device, real_dtype(x.dtype))
+        self._place(x.device, acc_dtype(x.dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        for derived in ("ledger", "_table", "_exact", "_free", "_outputs", "_key"):
+        for derived in (
+            "accumulator",
+            "_index",
+            "_exact",
+            "_free",
+            "_outputs",
+            "_source_names",
+            "_key",
+        ):
             del state[derived]  # so that a pickle names no class that may change
         if self.process_group is not False:  # a group belongs to its process
             state["process_group"] = None
@@ -325,5 +331,5 @@ class MonotoneConstraint(ConstraintState):
         self._register()
 
     def extra_repr(self) -> str:
-        sources = tuple(settings.SOURCES[code] for code in self._sources)
-        return f"constraints={len(self.constraints)}, alpha={self.alpha}, sources={sources}"
+        sources = self._source_names
+        return f"constraints={len(self.requirements)}, alpha={self.alpha}, sources={sources}"

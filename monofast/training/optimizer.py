@@ -14,9 +14,9 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from monofast.distributed.fsdp import in_process_group
+from monofast.distributed.sync import Replicas
 from monofast.training.constraint import MonotoneConstraint
 from monofast.training.replacement import TrainingCheck
-from monofast.training.replicas import Replicas
 from monofast.training.state import upgraded
 
 # Distributed checkpoints drop unknown top-level keys, and keep what the first group holds.
@@ -95,12 +95,12 @@ class PrimalDual(Optimizer):
         """
         supported = getattr(self.optimizer, "_step_supports_amp_scaling", False)
         if not supported and isinstance(sys._getframe(1).f_locals.get("self"), GradScaler):
-            self._set_ledgers_aside()
+            self._stash_passes()
         return supported
 
-    def _set_ledgers_aside(self) -> None:
+    def _stash_passes(self) -> None:
         for constraint in self.constraints:
-            constraint.ledger.set_aside()
+            constraint.accumulator.stash()
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Takes the wrapped optimizer's step, with all the arguments, and then the dual step."""
@@ -138,7 +138,7 @@ class PrimalDual(Optimizer):
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             nonlocal evaluated
             if evaluated:  # the first may complete a batch that was being accumulated
-                self._set_ledgers_aside()
+                self._stash_passes()
             evaluated = True
             return closure(*args, **kwargs)
 
@@ -150,7 +150,7 @@ class PrimalDual(Optimizer):
         groups = self.optimizer.param_groups
         used = True
         for constraint in self.constraints:
-            used &= constraint.ledger.close() or not constraint.constraints
+            used &= constraint.accumulator.finalize() or not constraint.requirements
         if not used and self._continues_step(groups):
             self._stepped_groups += tuple(groups)
             return
@@ -160,7 +160,7 @@ class PrimalDual(Optimizer):
         if in_process_group():
             if self._replicas is None or self._replicas.world is not dist.group.WORLD:
                 self._replicas = Replicas(self.optimizer, self.constraints)
-            self._replicas.share(found_inf)
+            self._replicas.synchronize(found_inf)
         for constraint in self.constraints:
             constraint.commit(found_inf)
         self._training_check.after_step(groups, self.constraints)
@@ -179,17 +179,9 @@ class PrimalDual(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True, **kwargs: Any) -> None:
         """Clears the gradients, and the constraints' record of the passes that made them."""
-        inner = self.optimizer
-        is_torchs = getattr(inner.zero_grad, "__func__", None) is Optimizer.zero_grad
-        if set_to_none and is_torchs and not kwargs:
-            # The same, without the profiler range that costs as much as a small constraint.
-            for group in inner.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
-        else:
-            inner.zero_grad(set_to_none, **kwargs)
+        self.optimizer.zero_grad(set_to_none, **kwargs)
         for constraint in self.constraints:
-            constraint.ledger.discard()
+            constraint.accumulator.discard()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from monofast._compat import submodules
 from monofast.distributed import fsdp
 
 _PATIENCE = 64  # steps
@@ -31,7 +32,8 @@ def follow_replacements(constraint: Any) -> None:
 def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     if torch.compiler.is_compiling() or new is None:
         return
-    old = parent._modules.get(name)
+    members = submodules(parent)  # of a scripted module, a mapping that has no `get`
+    old = members[name] if name in members else None  # noqa: SIM401
     if old is None or old is new or not _FOLLOWERS:
         return
     paths = {id(module): path for path, module in old.named_modules()}
@@ -46,12 +48,12 @@ def _on_registration(parent: nn.Module, name: str, new: nn.Module | None) -> Non
 
 def _successor(old: nn.Module, new: Any, path: str) -> nn.Module | None:
     """What computes, once `new` stands in the place of `old`, what lay at `path` inside it."""
-    if new._modules.get("original_module") is old and "modules_to_save" in new._modules:
+    if submodules(new).get("original_module") is old and "modules_to_save" in submodules(new):
         return new.modules_to_save[new.active_adapters[0]].get_submodule(path) if path else new
     if path:
         return None
-    wraps = new._modules.get("base_layer") is old
-    was_peft = "original_module" in old._modules or "base_layer" in old._modules
+    wraps = submodules(new).get("base_layer") is old
+    was_peft = "original_module" in submodules(old) or "base_layer" in submodules(old)
     return new if wraps or (was_peft and any(module is new for module in old.modules())) else None
 
 
@@ -89,7 +91,7 @@ class TrainingCheck:
 def _untrained_parameters(constraint: Any, groups: list[dict[str, Any]]) -> list[Tensor]:
     """The model's parameters, if the optimizer holds none of them."""
     model = constraint.model
-    if not constraint.constraints or not isinstance(model, nn.Module) or fsdp.is_sharded(model):
+    if not constraint.requirements or not isinstance(model, nn.Module) or fsdp.is_sharded(model):
         return []
     optimized = {id(p) for group in groups for p in group["params"]}
     parameters: list[Tensor] = list(model.parameters())

@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monofast.initialised import Initialised, is_pretrained
+from monofast import _compat
+from monofast.layers.initialised import Initialised, is_pretrained
 from monofast.ops.backend import is_traced
-from monofast.ops.engine import real_dtype
-from monofast.ops.table import Table
-from monofast.spec import Constraint, constrained_outputs
+from monofast.ops.dual.accumulator import DualAccumulator
+from monofast.ops.dual.arguments import SOURCES
+from monofast.ops.index import ConstraintIndex
+from monofast.spec.monotone import Requirement, constrained_outputs
+from monofast.spec.tensors import acc_dtype
 from monofast.training import rounding
-from monofast.training.ledger import Ledger
 
 FORMAT_VERSION = 2
 """Of the buffers below, which docs/large-models.md describes and tests/integration has saved."""
@@ -41,7 +43,7 @@ class ConstraintState(Initialised):
 
     def __init__(
         self,
-        constraints: tuple[Constraint, ...],
+        requirements: tuple[Requirement, ...],
         out_features: int,
         sources: list[int],
         t: float,
@@ -50,21 +52,21 @@ class ConstraintState(Initialised):
         like: Tensor,
     ) -> None:
         super().__init__()
-        self.constraints, self._sources = constraints, sources
+        self.requirements, self._sources = requirements, sources
         self.in_features, self.out_features = box.shape[1], out_features
         self._first_t, self._bounds, self._seed = t, box, seed
         self._buffers.update(self._first_values())  # accelerate's `register_buffer` drops values
-        self._place(like.device, real_dtype(like.dtype))
+        self._place(like.device, acc_dtype(like.dtype))
         if like.is_meta or torch.get_default_device().type == "meta":
             self._expect_empty_tensors()
 
     def _first_values(self) -> dict[str, Tensor]:
         """Every buffer, as it is before the first step."""
-        shape = (len(self._sources), len(self.constraints))
+        shape = (len(self._sources), len(self.requirements))
         with torch.device("cpu"), torch.inference_mode(False):
             return {
                 "format_version": torch.tensor(FORMAT_VERSION),
-                "constrained": torch.tensor(self.constraints, dtype=torch.int64).view(-1, 3),
+                "constrained": torch.tensor(self.requirements, dtype=torch.int64).view(-1, 3),
                 "source_kinds": torch.tensor(self._sources),
                 "mu": torch.zeros(shape, dtype=torch.float64),
                 "t": torch.full(shape, self._first_t, dtype=torch.float64),
@@ -83,7 +85,7 @@ class ConstraintState(Initialised):
 
     def discard(self) -> None:
         """Forgets the backward passes since the last step, as `zero_grad` forgets gradients."""
-        self.ledger.discard()
+        self.accumulator.discard()
 
     # Moving
 
@@ -93,15 +95,16 @@ class ConstraintState(Initialised):
             device = torch.device("cpu")
         self._move_buffers(device, dtype)
         with torch.inference_mode(False):
-            self._table = Table.of(self.constraints, self.out_features, dtype, device)
-            constrained = {feature for _, feature, _ in self.constraints}
+            self._index = ConstraintIndex.of(self.requirements, self.out_features, dtype, device)
+            constrained = {feature for _, feature, _ in self.requirements}
             free = [feature not in constrained for feature in range(self.in_features)]
             self._free = torch.tensor(free, dtype=torch.uint8, device=device)
             # The kernels see only the outputs that have a constraint, and number them in order.
-            ranks = {output: i for i, output in enumerate(constrained_outputs(self.constraints))}
-            outputs = [ranks[output] for output, _, _ in self.constraints]
+            ranks = {output: i for i, output in enumerate(constrained_outputs(self.requirements))}
+            outputs = [ranks[output] for output, _, _ in self.requirements]
             self._outputs = torch.tensor(outputs, dtype=torch.int32, device=device)
-            self.ledger = Ledger(self.mu, len(ranks), self.in_features)
+            self.accumulator = DualAccumulator(self.mu, len(ranks), self.in_features)
+        self._source_names = tuple(SOURCES[code] for code in self._sources)
         self._placed = self.mu.device, dtype
 
     def _move_buffers(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -127,8 +130,8 @@ class ConstraintState(Initialised):
             like = self.mu
         finally:
             self._buffers.update(kept)
-        if (like.device, real_dtype(like.dtype)) != self._placed:
-            self._place(like.device, real_dtype(like.dtype))
+        if (like.device, acc_dtype(like.dtype)) != self._placed:
+            self._place(like.device, acc_dtype(like.dtype))
         return self
 
     # Averaging
@@ -136,7 +139,7 @@ class ConstraintState(Initialised):
     def _restore(self) -> None:
         """Undoes what averaging does to the buffers, and changes nothing else."""
         state: dict[str, Any] = self._buffers
-        self._seen_version = state["constrained"]._version
+        self._seen_version = _compat.version(state["constrained"])
         if self._half_loaded:
             return
         # Through `data`, so that a backward pass in waiting sees no change.
@@ -151,7 +154,7 @@ class ConstraintState(Initialised):
         if torch.compiler.is_compiling():
             return
         sentinel: Any = self._buffers["constrained"]  # only a loop over all buffers writes to it
-        if sentinel._version != self._seen_version and not is_traced():
+        if _compat.version(sentinel) != self._seen_version and not is_traced():
             self._restore()
 
     def __getattr__(self, name: str) -> Any:
@@ -237,9 +240,13 @@ class ConstraintState(Initialised):
         if self._maybe_empty or self._half_loaded:
             super()._finish_pretrained()
             self._adopt_bounds_and_seed()
-            self._place(self.mu.device, real_dtype(self.mu.dtype))
+            self._place(self.mu.device, acc_dtype(self.mu.dtype))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "constraints" in state:  # format version 1 had other names, and saved derived state
+            state = {**state, "requirements": state["constraints"]}
+            for name in ("constraints", "ledger", "_table"):
+                del state[name]
         super().__setstate__(state)
         buffers = state["_buffers"]
         if "_bounds" not in state:  # pickled by a release that kept these in the buffers only

@@ -16,7 +16,7 @@ ARITHMETICS = {
 def gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if not backend.pick("switch_stage", torch.ones(1, device="cuda")):
+    if not backend.select_backend("switch_stage", torch.ones(1, device="cuda")):
         pytest.skip("the kernels cannot run on this GPU")
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 from monofast.ops import backend
-from monofast.ops.cuda import CudaEngine
+from monofast.ops.backend.cuda import CudaEngine
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNELS = ROOT / "csrc" / "cuda"
@@ -88,7 +88,7 @@ class EmulatedEngine(CudaEngine):
         return STREAM
 
 
-ENGINE = EmulatedEngine()
+ENGINE, _HOST = EmulatedEngine(), backend.ENGINES.get("cpu")
 
 
 def installed():
@@ -98,7 +98,7 @@ def installed():
 
 def uninstalled():
     """A scope in which host tensors go to the CPU's kernels again."""
-    return mock.patch.dict(backend.ENGINES, cpu=backend.HOST)
+    return mock.patch.dict(backend.ENGINES, cpu=_HOST)
 
 
 def controls():

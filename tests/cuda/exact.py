@@ -30,7 +30,7 @@ def shifted(tensor):
 
 
 def require_fused(kernel, x, widths, n_features=0):
-    if mf.ops.backend.pick(kernel, x, (), widths, n_features):
+    if mf.ops.backend.select_backend(kernel, x, (), widths, n_features):
         return
     if x.is_cuda and torch.cuda.get_device_capability() not in [(8, 0), (9, 0)]:
         pytest.skip("needs more shared memory than this card has")

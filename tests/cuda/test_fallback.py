@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 from monofast.ops import backend
-from monofast.ops.cuda import CudaEngine
+from monofast.ops.backend.cuda import CudaEngine
 from tests.cuda.training import Trainer, assert_same_training
 
 

@@ -53,7 +53,7 @@ def test_a_compiled_step_is_one_graph_and_runs_the_kernels(device, dynamic):
     compiled.loss = torch.compile(compiled.loss, backend=backend, fullgraph=True, dynamic=dynamic)
     assert_same_training(compiled.state_after(1), eager.state_after(1))
     code = backend.graphs[0].print_readable(print_output=False)
-    assert all(f"monofast.{job}_forward" in code for job in ("mlp", "switch", "hinge"))
+    assert all(f"monofast.{job}_forward" in code for job in ("mlp", "switch", "lagrangian"))
 
 
 @pytest.mark.parametrize(
@@ -99,6 +99,8 @@ def test_tensors_at_any_alignment(device, dtype):
 )
 def test_what_does_not_fit_gets_the_closed_form(device, widths, dtype, fused):
     model, x, twin, x64 = oracle.Case(list(widths), 5).build(dtype, device)
-    assert (mf.ops.backend.pick("partials_forward", x, (), widths, 1) is not None) == fused
+    assert (
+        mf.ops.backend.select_backend("partials_forward", x, (), widths, 1) is not None
+    ) == fused
     partials = mf.input_partials(model, x, [0])
     oracle.assert_matches(partials, oracle.partials(twin, x64)[..., :1], dtype)

@@ -19,7 +19,7 @@ FUSED = {
 
 
 def is_fused(x, weight):
-    return mf.ops.backend.pick("switch_forward", x, (), weight.shape[::-1]) is not None
+    return mf.ops.backend.select_backend("switch_forward", x, (), weight.shape[::-1]) is not None
 
 
 @pytest.mark.parametrize("switch", SWITCHES)

@@ -45,7 +45,7 @@ def _run_inside(arguments):
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
 
-    from monofast.ops.cpu import native
+    from monofast._native import native
 
     assert native.__file__ == str(library)
     # Only Python's streams are captured, so that a sanitizer's last words are heard.

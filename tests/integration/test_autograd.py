@@ -140,7 +140,7 @@ def test_gradients_per_batch_by_vmap_and_grad(name):
 @pytest.mark.parametrize("name", CONSTRAINTS)
 @pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap])
 def test_a_constraint_refuses_torch_func(name, transform):
-    with pytest.raises(RuntimeError, match="monotone_hinge has no state"):
+    with pytest.raises(RuntimeError, match="monotone_hinge, which has no state"):
         transform(Subject(name))(batches(2))
 
 

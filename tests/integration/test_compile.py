@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import monofast as mf
-from monofast.ops import hinge, lagrangian, mlp, partials, term
+from monofast.ops.dual import fused, lagrangian, probes
+from monofast.ops.mlp import forward, hinge, partials
+from monofast.ops.switch import stack
 from tests.integration.subjects import (
     CONSTRAINTS,
     SIGNS,
@@ -135,18 +137,21 @@ def test_one_frozen_layer_compiles(op):
         (partials, "partials_forward", "partials-fused"),
         (partials, "partials_backward", "partials-fused"),
         (hinge, "hinge_forward", "hinge-fused"),
-        (hinge, "hinge_forward", "constraint-fused"),
-        (hinge, "hinge_backward", "constraint-fused"),
-        (term, "draw_probes", "constraint-autograd"),
-        (lagrangian, "lagrangian_term", "constraint-fused"),
-        (lagrangian, "record_pass", "constraint-fused"),
-        (mlp, "mlp_forward", "FusedMLP"),
-        (mlp, "mlp_backward", "FusedMLP"),
+        (fused, "lagrangian_forward", "constraint-fused"),
+        (fused, "lagrangian_backward", "constraint-fused"),
+        (probes, "draw_probes", "constraint-autograd"),
+        (lagrangian, "lagrangian_term", "constraint-autograd"),
+        (lagrangian, "record_pass", "constraint-autograd"),
+        (forward, "mlp_forward", "FusedMLP"),
+        (forward, "mlp_backward", "FusedMLP"),
+        (stack, "switch_forward", "SwitchLinear"),
+        (stack, "switch_backward", "SwitchLinear"),
+        (stack, "switch_forward", "SwitchMLP"),
+        (stack, "switch_backward", "SwitchMLP"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_opcheck_on_the_arguments_of_a_real_call(module, op, name):
-    """tests/layers/test_switch_interop.py checks the switch's ops."""
     subject = Subject(name, draws_probes=op == "draw_probes")
     with mock.patch.object(module, op, wraps=getattr(module, op)) as spy:
         subject(subject.rows(11)).backward()

@@ -77,14 +77,14 @@ def test_threads_may_each_train_their_own_model(route):
     [
         ("partials-fused", "partials_forward"),
         ("hinge-fused", "hinge_forward"),
-        ("constraint-fused", "term_forward"),
+        ("constraint-fused", "lagrangian_forward"),
         ("FusedMLP", "mlp_forward"),
         ("SwitchLinear", "switch_forward"),
     ],
 )
 def test_another_thread_runs_while_a_kernel_does(name, kernel, switch_interval, monkeypatch):
     subject, x = Subject(name), torch.randn(50000, 5)
-    native, go, ran, overlapped = getattr(mf.ops.cpu.native, kernel), threading.Lock(), [], []
+    native, go, ran, overlapped = getattr(mf._native.native, kernel), threading.Lock(), [], []
 
     def watched(*arguments):
         go.release()
@@ -95,7 +95,7 @@ def test_another_thread_runs_while_a_kernel_does(name, kernel, switch_interval, 
         overlapped.append(bool(ran))
         return result
 
-    monkeypatch.setattr(mf.ops.cpu.native, kernel, watched)
+    monkeypatch.setattr(mf._native.native, kernel, watched)
     go.acquire()
     other = threading.Thread(target=lambda: ran.append(go.acquire()), daemon=True)
     other.start()
@@ -130,7 +130,7 @@ def test_100000_steps_leak_nothing_and_leave_the_multipliers_finite():
     model = oracle.mlp(5, 8, 1, kind=mf.FusedMLP)
     constraint = mf.MonotoneConstraint(model, SIGNS, n_probes=4)
     # A rate of 0 keeps the constraint violated throughout, which is the worst case for mu.
-    optimizer = mf.PrimalDual(torch.optim.SGD([torch.zeros(1)], lr=0), constraint)
+    optimizer = mf.PrimalDual(torch.optim.SGD(model[2:].parameters(), lr=0), constraint)
     switch, data, used = mf.SwitchLinear(1, 1), batches(100, 4).unbind(), []
     for steps in (2000, 98000):
         for step in range(steps):

@@ -46,7 +46,7 @@ def test_a_half_precision_model(name, dtype):
 
 
 def scaled_step(training, scaler, x, unscale=False, overflow=False):
-    training.model.zero_grad()  # and not the optimizer's, which would empty the ledger too
+    training.model.zero_grad()  # and not the optimizer's, which would empty the accumulator too
     scaler.scale(training.loss(x)).backward()
     if overflow:
         training.model[0].weight.grad[0, 0] = torch.inf

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from monofast.ops.cpu import native
+from monofast._native import native
 from tests.cuda import emulator
 from tests.integration import sanitized
 

@@ -186,5 +186,5 @@ def test_the_input_of_a_frozen_layer_may_be_edited():
 
 def test_a_default_device_keeps_the_kernel():
     with torch.device("cpu"):
-        y = mf.FusedMLP(*mlp()[:3])(torch.randn(5, 4))
+        y = mf.FusedMLP(*mlp()[:3])(torch.randn(5000, 4))
     assert "Mlp" in type(y.grad_fn).__name__

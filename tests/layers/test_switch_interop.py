@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import monofast as mf
-from monofast.ops.switch_activation import read_activation
 from tests import oracle
 from tests.layers.test_switch_mlp import MATRIX, assert_ordered, scrambled
 from tests.ops.test_switch import SWITCHES
@@ -45,18 +44,6 @@ def test_several_towers_compile_for_training_and_inference(model):
     oracle.assert_matches(results(compiled, model, x), results(model, model, x), torch.float32)
     with torch.no_grad():
         oracle.assert_matches(compiled(x), model(x), torch.float32)
-
-
-@pytest.mark.parametrize("on_output", [False, True])
-def test_the_registered_ops_pass_opcheck(on_output):
-    _, family, shape = read_activation("elu")
-    # Rows fill whole vectors, so that every byte of the saved slopes is written and comparable.
-    layer = (torch.randn(16, 3), torch.randn(2, 3), torch.randn(2), family, shape, on_output)
-    ops = torch.ops.monofast
-    torch.library.opcheck(ops.switch_forward, (*layer, on_output))
-    y, *saved = ops.switch_forward(*layer, on_output)
-    arguments = (y, saved[0] if saved else None, *layer, [True, False, True])
-    torch.library.opcheck(ops.switch_backward, arguments)
 
 
 def test_autocast_gives_its_dtype_and_keeps_the_gradients_in_theirs(model):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import monofast as mf
-from monofast.ops.chain import autocast_dtype
+from monofast.spec.tensors import autocast_dtype
 from tests import oracle
 
 WIDE = [20, 700, 600, 1]
@@ -39,7 +39,7 @@ def test_a_wide_network_needs_rows_to_be_fused_and_is_right_either_way(threads, 
 def test_a_constraint_counts_its_probes_and_not_the_batch(threads):
     threads(2)
     constraint = mf.MonotoneConstraint(oracle.mlp(*WIDE), {0: 1})
-    assert constraint(torch.rand(2, 20)).grad_fn.name() == "WholeTermBackward"
+    assert constraint(torch.rand(2, 20)).grad_fn.name() == "FusedLagrangianBackward"
 
 
 def test_large_layers_with_nothing_to_skip_are_left_to_torch():

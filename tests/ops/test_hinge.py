@@ -4,10 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monofast as mf
-from monofast.ops.hinge import hinges
-from monofast.ops.table import Table
-from monofast.spec import parse_monotone
-from monofast.structure import read_mlp
 from tests import oracle
 
 
@@ -57,27 +53,33 @@ def test_large_shapes(device, dtype, case, threads):
 
 
 @pytest.mark.parametrize("rows", [1, 50, 130])
-def test_groups_have_their_own_margins_and_share_the_gain(device, rows):
+def test_sources_have_their_own_margins_and_share_the_widths(device, rows):
     model, x, twin, x64 = oracle.Case([5, 20, 12, 2], 3 * rows).build(torch.float32, device)
-    signs = [[1, 0, -1, 0, 0], [0, 0, 1, 1, 0]]
-    table = Table.of(parse_monotone(signs, 5, 2), 2, x.dtype, x.device)
-    scale, t, upstream = torch.tensor([1.0, 2.0, 0.5, 3.0]), torch.randn(3, 4), torch.randn(3, 4)
-    gain = table.signs * scale.to(device)
-    mean, (active, violating), y = hinges(
-        read_mlp(model), (5, 20, 12, 2), x, table, gain, t.to(device), True
-    )
+    signs, high = [[1, 0, -1, 0, 0], [0, 0, 1, 1, 0]], torch.tensor([1.0, 1.0, 2.0, 0.5, 1.0])
+    constraint = mf.MonotoneConstraint(model, signs, 0.0, bounds=(0, high), t=1.0, dual_lr=1.0)
+    t, mu = torch.randn(3, 4), torch.rand(3, 4)
+    constraint.t.copy_(t), constraint.mu.copy_(mu)
+    term = constraint(x, probes=x.view(3, rows, 5))
+    assert term.grad_fn.name() == "FusedLagrangianBackward"
+    term.backward()
 
-    gap = t[:, None] - scale * oracle.signed_partials(twin, x64, signs).view(3, rows, 4)
-    oracle.assert_matches(mean, gap.relu().mean(1), torch.float32)
-    oracle.assert_matches(active, (gap > 0).double().mean(1), torch.float32)
-    below_zero = (gap > 0) & (gap > t[:, None])
-    oracle.assert_matches(violating, below_zero.double().mean(1), torch.float32)
-    oracle.assert_matches(y, twin(x64), torch.float32)
+    slopes = high[[0, 2, 2, 3]] * oracle.signed_partials(twin, x64, signs).view(3, rows, 4)
+    gap = t[:, None] - slopes
+    expected = (mu * gap.relu().mean(1)).sum()
+    oracle.assert_matches(term, expected, torch.float32)
     oracle.assert_matches(
-        oracle.gradients(mean, upstream, model.parameters()),
-        oracle.gradients(gap.relu().mean(1), upstream, twin.parameters()),
+        [parameter.grad for parameter in model.parameters()],
+        oracle.gradients(expected, torch.ones(()), twin.parameters()),
         torch.float32,
     )
+    at, recorded = constraint.accumulator.layout, constraint.accumulator.values
+    for start, end, values in [
+        (at.hinge, at.active, gap.relu().mean(1)),
+        (at.active, at.violating, (gap > 0).double().mean(1)),
+        (at.violating, at.offset, ((gap > 0) & (slopes < 0)).double().mean(1)),
+        (at.square, at.sums, twin(x64[:rows]).square().mean(0)),
+    ]:
+        oracle.assert_matches(recorded[start:end], values.flatten(), torch.float32)
 
 
 def test_a_hinge_at_its_kink_is_inactive(device):

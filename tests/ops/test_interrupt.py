@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import monofast as mf
-from monofast.ops.cpu import CpuEngine
+from monofast.ops.backend.cpu import CpuEngine
 
 
 @pytest.fixture(autouse=True)
 def kernels():
-    with mock.patch.object(CpuEngine, "pays", lambda *_: True):
+    with mock.patch.object(CpuEngine, "is_faster", lambda *_: True):
         yield
 
 

@@ -8,14 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monofast as mf
-from monofast.ops.cpu import CpuEngine
+from monofast.ops.backend.cpu import CpuEngine
 from tests import oracle
 from tests.ops import test_hinge
 
 
 @pytest.fixture(autouse=True)
 def no_kernels():
-    with mock.patch.object(CpuEngine, "pays", lambda *_: False):
+    with mock.patch.object(CpuEngine, "is_faster", lambda *_: False):
         yield
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import monofast as mf
+from monofast.network.activations import make_activation
 from monofast.ops import backend
-from monofast.ops.switch_activation import LEAKY, Activation
 from tests import oracle
 
 NAMED = {
@@ -74,7 +74,7 @@ def check(inputs, activation, switch, wanted=(True, True, True)):
 
 def skip_unless_fused(dtype, device, n_in, n_out):
     x = torch.ones(1, n_in, dtype=dtype, device=device)
-    if not backend.pick("switch_forward", x, (), (n_in, n_out)):
+    if not backend.select_backend("switch_forward", x, (), (n_in, n_out)):
         pytest.skip("the vendor's matrix product sums in no fixed order")
 
 
@@ -259,7 +259,7 @@ class Shifted(nn.ReLU):
         (nn.CELU(0.0), "alpha=0"),
         (nn.Softplus(threshold=1), "steps down"),
         (Shifted(), "not known to be non-decreasing"),
-        (Activation("by hand", LEAKY, (1.0, -0.1, 1.0)), "not known to be non-decreasing"),
+        (make_activation("leaky_relu", -0.1), "negative_slope=-0.1"),
         ("sin", "not known to be non-decreasing"),
     ],
     ids=str,

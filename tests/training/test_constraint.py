@@ -267,7 +267,7 @@ def test_state_holds_no_parameters_and_keeps_its_precision():
         ({"bounds": {"age": (0, 1)}}, "bounds names the unknown feature 'age'"),
         ({"in_features": 4}, "in_features is 4, but the model has 3"),
         ({"out_features": 2}, "out_features is 2, but the model has 1"),
-        ({"model": nn.Tanh(), "monotone": {0: 1}}, "in_features is needed"),
+        ({"model": nn.Tanh(), "monotone": {0: 1}}, "Pass in_features="),
     ],
 )
 def test_bad_settings(arguments, message):

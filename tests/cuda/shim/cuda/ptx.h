@@ -23,7 +23,7 @@ inline char* shared_memory() { return shim::shared_memory; }
 
 inline unsigned thread_index_here() { return threadIdx.x; }
 
-// A real read, so that AddressSanitizer checks the address.
+// A acc read, so that AddressSanitizer checks the address.
 inline void prefetch_to_l2(const void* address) {
   [[maybe_unused]] volatile char byte = *static_cast<const char*>(address);
 }

@@ -1,0 +1,47 @@
+"""Lets pickles find the classes that have moved since an earlier release.
+
+A pickle names each class by its module path. Importing monofast enters the old paths in
+`sys.modules`, where the unpickler looks first.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from monofast.auditing.report import AuditReport, Counterexample, Curves
+from monofast.network.activations import Activation, make_activation
+from monofast.network.graph import SignedColumns
+from monofast.spec.monotone import Requirement
+
+
+class _Dropped:
+    """Stands for derived state, which the object that held it builds again."""
+
+    def __new__(cls, *_: Any) -> "_Dropped":
+        return super().__new__(cls)
+
+
+class _FirstActivation:
+    """Format version 1 saved an activation as a label, a family and the kernels' numbers."""
+
+    def __new__(cls, label: str, *numbers: Any) -> Activation:  # type: ignore[misc]
+        name, _, setting = label.removesuffix(")").partition("(")
+        return make_activation(name, *([float(setting)] if setting else []))
+
+
+MOVED: dict[str, Any] = {
+    "monofast.audit.report.AuditReport": AuditReport,
+    "monofast.audit.report.Counterexample": Counterexample,
+    "monofast.audit.report.Curves": Curves,
+    "monofast.ops.switch_activation.Activation": _FirstActivation,
+    "monofast.ops.switch_reference.Columns": SignedColumns,
+    "monofast.ops.table.Table": _Dropped,
+    "monofast.spec.Constraint": Requirement,
+    "monofast.training.ledger.Ledger": _Dropped,
+}
+
+
+def install() -> None:
+    for path, successor in MOVED.items():
+        module, _, name = path.rpartition(".")
+        setattr(sys.modules.setdefault(module, ModuleType(module)), name, successor)

@@ -1,0 +1,178 @@
+"""The audit from start to finish: rates, search, confirmation."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from monofast.auditing.evidence import as_input, confirm, counterexample, trace
+from monofast.auditing.examination import Examination
+from monofast.auditing.feed import find_feed
+from monofast.auditing.layout import choose_layout
+from monofast.auditing.names import fitted_names
+from monofast.auditing.precision import SINGLE
+from monofast.auditing.ranges import choose_space
+from monofast.auditing.rates import upper_bound
+from monofast.auditing.report import CONFIDENCE, AuditReport
+from monofast.auditing.response import Response
+from monofast.auditing.rows import Rows
+from monofast.auditing.space import Space
+from monofast.auditing.targets import read_targets
+from monofast.fallback.eval_mode import eval_mode
+from monofast.spec.box import Bounds
+from monofast.spec.monotone import Monotone
+
+CURVES, BRIEF_CURVES = 16, 4
+
+
+def audit(
+    model: Callable[[Any], Any],
+    monotone: Monotone,
+    x: Any,
+    *,
+    feature_names: Sequence[Any] | None = None,
+    bounds: Bounds | None = None,
+    continuous: Sequence[Any] | None = None,
+    sequence: bool | None = None,
+    samples: int | None = None,
+    step: float | None = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+) -> AuditReport:
+    """Measures how often `model` breaks `monotone`, and searches for the worst case.
+
+    Args:
+        model: A module, evaluated as deployed and left unchanged, or any callable that maps
+            `[rows, features]` to `[rows]` or `[rows, outputs]`. It need not be differentiable. It
+            may instead read series, `[batch, time, features]`, and return outputs for each step.
+        monotone: A sign per feature, a dict from feature to sign, or a matrix of signs.
+        x: Rows, as a tensor, an array, or a pandas, polars or pyarrow frame. It may have blanks,
+            and a frame may have columns of any dtype.
+        feature_names: Names for `monotone`, `bounds` and the report; by default, `x`'s columns,
+            or those that the model was fitted on.
+        bounds: The box, as `(low, high)` or a dict from feature to `(low, high)`; by default,
+            the range of `x`. The ends for an ordered category are two of its labels.
+        continuous: The float features that may take fractions though `x` has only whole numbers
+            in them. Other such features move between whole numbers.
+        sequence: Whether the model reads a 3-D `x` as series, or else row by row. By default, the
+            audit calls it both ways to find out.
+        samples: The number of box points. The search grows with it, to about six times as many
+            evaluations per constraint. The default is 16384, or fewer for series and for more
+            than 16 constrained features.
+        step: The step behind the rates, as a share of each feature's range; by default, one that
+            suits the feature and the model.
+        batch_size: The most rows in one call of the model.
+        seed: Seeds the audit's own random numbers.
+
+    Returns:
+        The rates and counterexamples, in a report that is true only if nothing was found.
+
+    Raises:
+        ValueError: If a constrained feature cannot be tested, since it has no order or is always
+            blank; if the names in `x`, `feature_names` and the model disagree; or if the model is
+            random, mixes rows, or reads another layout than `[batch, time, features]`.
+        TypeError: If the model cannot take the columns of `x`, or does not return numbers.
+        Exception: Whatever the model itself raises.
+    """
+    if not callable(model):
+        hint = "; pass its predict method" if hasattr(model, "predict") else ""
+        raise TypeError(f"model must be callable, got {type(model).__name__}{hint}")
+    rows = Rows(x, feature_names, fitted_names(model))
+    for name, value, least in (("samples", samples, 1), ("batch_size", batch_size, 2)):
+        if value is not None and (not hasattr(value, "__index__") or value < least):
+            raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    if step is not None and not 0 < step <= 1:
+        raise ValueError(f"step is a share of the range, above 0 and at most 1; got {step!r}")
+    generator = torch.Generator().manual_seed(seed)
+
+    with torch.no_grad(), eval_mode(model):
+        rows, notes = choose_layout(model, rows, sequence, batch_size or _batch_size(rows))
+        size, series = batch_size or _batch_size(rows), len(rows.row_shape) > 1
+        trial = rows.sample(min(size, 7), generator)
+        feed = find_feed(model, rows, trial)
+        probe = Response(feed, size, series)
+        probe(trial)
+        targets = read_targets(monotone, rows, probe.output_shape)
+        features = sorted({target.constraint.feature for target in targets})
+        space, more = choose_space(rows, features, bounds, continuous, feed.dtypes, size)
+        native = Response(feed, size, series, space)
+        native.constrained = [column for target in targets for column in target.columns.tolist()]
+        examination = Examination(model, native, rows, space, targets, samples, generator)
+        return _report(examination, step, notes + more)
+
+
+def _batch_size(rows: Rows) -> int:
+    """Bounds the memory of a batch, and of the states that a model keeps for each step."""
+    return max(64, min(8192, 65536 // rows.steps, 2**20 // (rows.steps * rows.features)))
+
+
+def _report(exam: Examination, step: float | None, notes: list[str]) -> AuditReport:
+    rows, space, targets, native, noise = (
+        exam.rows,
+        exam.space,
+        exam.targets,
+        exam.native,
+        exam.noise,
+    )
+    steps = exam.steps(step)
+    tallies = exam.rates(targets, steps)
+    found = exam.search(tallies)
+    if step is None and (better := exam.steps_over_jumps(found, steps)):
+        steps |= better
+        again = [i for i, target in enumerate(targets) if target.constraint.feature in better]
+        for index, both in zip(again, exam.rates([targets[i] for i in again], steps), strict=True):
+            tallies[index] = both
+
+    examples, curves = [], []
+    through = exam.pilot_rows[: BRIEF_CURVES if exam.brief else CURVES]
+    for target, pairs in zip(targets, found, strict=True):
+        worst = confirm(pairs, target.constraint.sign, native)
+        if worst is not None:
+            examples.append(counterexample(target, *worst, rows, space, native.feed.dtype))
+        curves.append(trace(through, target, None if worst is None else worst[0], rows, noise))
+
+    on_rows, on_box = ([both[side] for both in tallies] for side in (0, 1))
+    tested = {t.constraint.feature: tally.tested for t, tally in zip(targets, on_rows, strict=True)}
+    notes += [
+        f"Feature {rows.name(feature)!r} is blank in {rows.count - count:,} rows, which its rate "
+        "leaves out."
+        for feature, count in tested.items()
+        if count < rows.count
+    ]
+    if noise.eps > SINGLE:
+        notes.append(
+            f"The outputs have half precision, so a drop below about {3 * noise.eps:.1%} of them "
+            "passes as rounding."
+        )
+    failed = noise.response.non_finite if native.non_finite is None else native.non_finite
+    low, high = space.decode(torch.stack([space.low, space.high]))[:, : rows.features]
+    return AuditReport(
+        constraints=tuple(target.constraint for target in targets),
+        feature_names=rows.names,
+        rows=rows.count,
+        samples=exam.samples,
+        data_rate=_floats(t.violations / t.tested for t in on_rows),
+        box_rate=_floats(t.violations / t.tested for t in on_box),
+        data_bound=_floats(upper_bound(t.violations, t.tested, CONFIDENCE) for t in on_rows),
+        box_bound=_floats(upper_bound(t.violations, t.tested, CONFIDENCE) for t in on_box),
+        step=_floats(
+            _in_units(steps[t.constraint.feature].on_box[0], t.constraint.feature, space)
+            for t in targets
+        ),
+        box=(low, high),
+        counterexamples=examples,
+        non_finite=None if failed is None else as_input(failed, rows, space, native.feed.dtype),
+        notes=notes,
+        curves=curves,
+        tested=_floats(t.tested for t in on_rows).long(),
+    )
+
+
+def _floats(values: Iterable[float]) -> Tensor:
+    return torch.tensor(list(values), dtype=torch.float64, device="cpu")
+
+
+def _in_units(step: float, feature: int, space: Space) -> float:
+    """Levels with gaps have no one distance, so the shortest stands for them."""
+    return step * space.tables[feature].diff().min().item() if feature in space.tables else step

@@ -1,0 +1,168 @@
+"""Decides whether a model reads `x` row by row or as series, and refuses other layouts."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from monofast.auditing.feed import find_feed
+from monofast.auditing.precision import SINGLE, agree, known_eps, suspected_eps
+from monofast.auditing.response import Response
+from monofast.auditing.rows import Rows, to_float64, uniform
+
+PROBE_SERIES = 37
+
+
+def check_rows_alone(response: Response, points: Tensor, eps: float) -> None:
+    """Refuses a model whose output for a row depends on chance, or on the rest of its batch."""
+    if _treats_rows_alone(response, points, eps):
+        return
+    reason = "treat each row alone (is dropout or batch norm in training mode?)"
+    if response.series:
+        reason = (
+            "treat each row alone. x must be [batch, time, features], so wrap a time-first model "
+            "in one that transposes its input and output, or set batch_first=True"
+        )
+    raise ValueError(
+        f"model returned different outputs for the same rows; it must be deterministic and {reason}"
+    )
+
+
+def _treats_rows_alone(response: Response, points: Tensor, eps: float) -> bool:
+    outputs = response(points)
+    again = torch.cat([response(half) for half in points.chunk(2)])
+    if not agree(outputs, again, max(eps, SINGLE)):
+        return False
+    # A batch of the same size rounds in the same way, so far weaker mixing shows in it.
+    finite = outputs.where(outputs.isfinite(), outputs.nanmedian(0).values)
+    spread = finite.amax(0) - finite.amin(0)
+    allowed = max(eps, SINGLE) ** 0.5 * spread + 64 * eps * finite.abs().amax(0)
+    for kept in (0, 1):
+        others = points.clone()
+        others[1 - kept :: 2] = points[-kept]
+        if ((response(others) - outputs)[kept::2].abs() > allowed).any():
+            return False
+    return True
+
+
+def choose_layout(
+    model: Any, rows: Rows, sequence: bool | None, batch_size: int
+) -> tuple[Rows, list[str]]:
+    """`rows`, or the same as series if the model mixes steps, and notes for the report."""
+    if len(rows.shape) == 2 and sequence:
+        raise ValueError(
+            f"sequence=True needs x of shape [batch, time, features], got {rows.shape}"
+        )
+    if len(rows.shape) == 2 or sequence is False:
+        return rows, []
+    series = rows.as_series()
+    count = max(2, min(PROBE_SERIES, batch_size // series.steps))
+    trial = series.sample(count, torch.Generator().manual_seed(0))
+    notes: list[str] = []
+    if sequence is None:
+        row_wise, notes = _compare_layouts(model, rows, trial, batch_size)
+        if row_wise:
+            return rows, notes
+    if len(rows.shape) > 3:
+        raise ValueError(
+            f"x has shape {rows.shape}, and model does not read its last axis row by row; reshape "
+            "x to [batch, time, features], and wrap the model in one that undoes it"
+        )
+    if sequence is None and _reads_time_last(model, series, trial):
+        raise ValueError(
+            "model seems to read x as [batch, features, time], but the audit needs [batch, time, "
+            "features]; transpose x, and wrap the model in one that transposes it back. If x is "
+            "already laid out so, pass sequence=True"
+        )
+    return series, notes
+
+
+def _compare_layouts(
+    model: Any, rows: Rows, trial: Tensor, batch_size: int
+) -> tuple[bool, list[str]]:
+    """Whether the model is row-wise, and a note if it gives another answer in the other layout."""
+    flat = trial.reshape(-1, rows.features)
+    try:
+        response = Response(find_feed(model, rows, flat[:batch_size]), batch_size, series=False)
+        by_row = response(flat)
+        row_output = response.output_shape
+        eps = max(known_eps(response, by_row, [0]), suspected_eps(response, flat, by_row))
+        if not _treats_rows_alone(response, flat, eps):
+            return False, []
+    except Exception:  # it takes no flat rows; if it takes no series either, that error is raised
+        return False, []
+    try:
+        feed = find_feed(model, rows.as_series(), trial)
+        whole = to_float64(feed.call(trial.clone())).clone()
+    except Exception:
+        return True, []
+    steps = trial.view(len(trial), -1, rows.features)
+    others = flat[uniform(torch.Generator().manual_seed(0), len(flat)).argsort()].view_as(steps)
+
+    def changes_unless(kept: Tensor) -> Tensor:
+        """Which outputs change when the steps that are not `kept` do. The shape stays, and so
+        does the rounding, which lets a weak link between steps show.
+        """
+        again = to_float64(feed.call(steps.where(kept[..., None], others).flatten(1)))
+        return (again - whole).abs() > 4 * eps * whole.abs().nan_to_num().max()
+
+    if whole.numel() == by_row.numel() and agree(
+        by_row, whole.reshape(by_row.shape), max(eps, SINGLE)
+    ):
+        kept = uniform(torch.Generator().manual_seed(1), *steps.shape[:2]) < 0.5
+        if not changes_unless(kept).reshape(by_row.shape)[kept.flatten()].any():
+            return True, []
+    # x[:, 0] picks a feature of rows but a step of series, and so leaves the features' axis.
+    keeps_features = whole.shape[-1:] == (rows.features,) and 1 < rows.features != by_row.shape[1]
+    if keeps_features and rows.shape[1] == rows.features:  # the axis that is left may be time
+        longer = _on_longer(model, rows, trial, 1)
+        keeps_features = longer is not None and longer.numel() == whole.numel()
+    # net(x)[:, k] picks an output of rows, but one step of series, with all of its outputs.
+    picks_output, length = False, rows.shape[1]
+    if not row_output and whole.shape[:-1] == (len(trial), *rows.shape[2:-1]):
+        time = torch.arange(steps.shape[1], device="cpu") * length // steps.shape[1]
+        outputs = by_row.view(-1, *rows.shape[1:-1])
+        picks_output = any(
+            agree(outputs[:, k], whole[..., k], max(eps, SINGLE))
+            and not changes_unless(time == k).any()
+            for k in range(min(whole.shape[-1], length - 1))
+        )
+    if whole.shape[:1] != (len(trial),) or keeps_features or picks_output:
+        return True, ["x was read row by row; pass sequence=True if the model reads series."]
+    return False, ["x was read as series; pass sequence=False if the model reads single rows."]
+
+
+def _reads_time_last(model: Any, series: Rows, trial: Tensor) -> bool:
+    """Whether the model convolves along the last axis, or reads any length of that axis alone."""
+    feed, x = find_feed(model, series, trial), trial.view(len(trial), *series.row_shape)
+    convolved = []
+
+    def watch(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+        seen = inputs[0].cpu() if inputs else x[0]
+        convolved.append(seen.shape == x.shape and seen.equal(x.to(seen.dtype)))
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules() if isinstance(model, nn.Module) else ():
+            if isinstance(module, nn.Conv1d):
+                hooks.enter_context(module.register_forward_pre_hook(watch))
+        outputs = Response(feed, len(trial), series=True)(trial)
+    if any(convolved):
+        return True
+
+    if _on_longer(model, series, trial, 1) is not None:
+        return False
+    wider = _on_longer(model, series, trial, 2)
+    return wider is not None and (wider.shape != outputs.shape or not agree(outputs, wider, SINGLE))
+
+
+def _on_longer(model: Any, rows: Rows, trial: Tensor, axis: int) -> Tensor | None:
+    """The flattened outputs for `trial` at twice the length in `axis`, if the model takes that."""
+    series = rows.as_series()
+    x = trial.view(len(trial), *series.row_shape)
+    longer = torch.cat([x, x.roll(1, 0)], axis)
+    series.row_shape, values = tuple(longer.shape[1:]), longer.flatten(1)
+    try:
+        return Response(find_feed(model, series, values), len(x), series=True)(values)
+    except Exception:
+        return None

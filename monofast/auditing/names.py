@@ -1,0 +1,56 @@
+"""Keeps the names in `x`, in `feature_names` and in a fitted model on the same columns."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from monofast.spec.monotone import read_feature_names
+
+
+def fitted_names(model: Any) -> list[Any] | None:
+    """The columns that the estimator behind a method such as `predict` was fitted on."""
+    while isinstance(model, functools.partial):
+        model = model.func
+    owner = getattr(model, "__self__", model)
+    # scikit-learn, CatBoost, and the boosters of XGBoost and LightGBM, in that order.
+    for attribute in ("feature_names_in_", "feature_names_", "feature_names", "feature_name"):
+        names = getattr(owner, attribute, None)
+        if callable(names):
+            names = names() if type(owner).__name__ == "Booster" else None
+        if names is not None and not isinstance(names, str) and hasattr(names, "__len__"):
+            names = [str(name) if isinstance(name, str) else name for name in names]
+            made_up = [f"Column_{index}" for index in range(len(names))]  # LightGBM, for an array
+            return None if names == made_up else names
+    return None
+
+
+def choose_names(
+    given: Sequence[Any] | None, own: list[Any] | None, fitted: list[Any] | None, features: int
+) -> list[Any] | None:
+    """The features' names. `given` may rename a column, but not after another column."""
+    source, known = "x", own
+    if own is None and fitted is not None and len(fitted) == features:
+        source, known = "the model", fitted
+    names = read_feature_names(known if given is None else given, features)
+    if given is not None and names is not None and known is not None:
+        name = misplaced(names, known)
+        if name is not None:
+            remedy = "leave feature_names out" if own else "put x's columns in the model's order"
+            raise ValueError(
+                f"feature_names calls column {names.index(name)} {name!r}, but {source} has that "
+                f"name in another place: its columns are {known}; {remedy}"
+            )
+    return names
+
+
+def misplaced(names: list[Any], known: list[Any]) -> Any:
+    """The first of `names` that `known` has at another position, or None."""
+    position = positions(names, known)
+    return next((names[i] for i, at in enumerate(position) if at not in (None, i)), None)
+
+
+def positions(names: list[Any], known: list[Any]) -> list[int | None]:
+    """Where `known` has each of `names`. LightGBM stores a name's spaces as underscores."""
+    exact = {name: index for index, name in enumerate(known)}
+    loose = {str(name).replace(" ", "_"): index for index, name in enumerate(known)}
+    return [exact.get(name, loose.get(str(name).replace(" ", "_"))) for name in names]

@@ -1,0 +1,133 @@
+"""Tells a real drop in the output from the model's own rounding."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from monofast.auditing.precision import SINGLE
+from monofast.auditing.response import Response, moved
+from monofast.auditing.rows import uniform
+from monofast.auditing.space import Space
+
+STENCIL = 16
+ROUGHNESS_TO_NOISE = 16.0
+"""The roughness of white noise is about 0.85 of its deviation, so this allows 13."""
+CLEAR_CUT = 64.0
+"""A drop this many times the usual noise needs no measurement of the noise around it."""
+FLAT = 2 * SINGLE
+"""A slope that moves the output by less than this share of it, over the whole range, is flat."""
+DENSE_LEVELS = 2**16
+"""With this many levels in a column, a line along them is short enough to measure noise on."""
+
+
+class Pairs(NamedTuple):
+    """Inputs that equal `points`, except that each one's `column` takes its two `ends`."""
+
+    points: Tensor
+    column: Tensor
+    output: Tensor
+    ends: Tensor
+    drop: Tensor
+    tolerance: Tensor
+
+    @property
+    def score(self) -> Tensor:
+        """The drop where it is above the noise, and otherwise minus the slope."""
+        excess = self.drop - self.tolerance
+        score = excess.where(excess > 0, excess / (self.ends[:, 1] - self.ends[:, 0]))
+        return score.nan_to_num(-torch.inf, neginf=-torch.inf)
+
+    def take(self, index: Tensor) -> "Pairs":
+        return Pairs(*(field[index] for field in self))
+
+    def best(self, count: int) -> "Pairs":
+        return self.take(self.score.topk(min(count, len(self.drop))).indices)
+
+    @staticmethod
+    def join(parts: list["Pairs"]) -> "Pairs":
+        return Pairs(*(torch.cat(fields) for fields in zip(*parts, strict=True)))
+
+
+class Noise:
+    """The rounding noise of a response with the spacing `eps`, measured at the `pilot` points."""
+
+    def __init__(
+        self,
+        response: Response,
+        space: Space,
+        eps: float,
+        pilot: Tensor,
+        generator: torch.Generator,
+    ) -> None:
+        self.response, self.space, self.eps, self._generator = response, space, eps, generator
+        fine = torch.tensor([torch.finfo(t).eps <= eps for t in response.feed.dtypes], device="cpu")
+        self._movable = fine.repeat(len(space.low) // len(fine)) & (space.width > 0)
+        self._movable &= ~space.whole | (space.width >= DENSE_LEVELS)
+        self._movable[list(space.tables)] = False
+        self.magnitude = response(pilot).abs().nanmedian(0).values.nan_to_num()
+        roughness = self._roughness(pilot[:128]).nanmedian(0).values.nan_to_num()
+        if eps <= SINGLE and not self._movable[space.width > 0].all():
+            # No line runs between levels, so their noise is assumed to be a long sum's.
+            roughness = roughness.maximum(eps * self.magnitude)
+        self._usual = eps * self.magnitude + ROUGHNESS_TO_NOISE * roughness
+
+    def tolerance(
+        self, output: int | Tensor, before: Tensor, after: Tensor, share: Tensor
+    ) -> Tensor:
+        """The largest meaningless change between outputs `share` of a feature's range apart."""
+        size = before.abs().maximum(after.abs())
+        flat = FLAT * share * (size + self.magnitude[output])
+        return self._usual[output] + 2 * self.eps * size + flat
+
+    def exceeds(self, pairs: Pairs) -> Tensor:
+        """Whether each pair's drop tops its tolerance and the local noise.
+
+        Noise can be far above its usual level, where large terms cancel.
+        """
+        real = pairs.drop > pairs.tolerance
+        for _ in range(2):  # among thousands of pairs, a single measurement sometimes falls short
+            doubtful = (real & (pairs.drop < CLEAR_CUT * pairs.tolerance)).nonzero().flatten()
+            if not len(doubtful) or not self._movable.any():
+                break
+            for index in doubtful.split(max(1, self.response.batch_size // (2 * STENCIL))):
+                some = pairs.take(index)
+                roughness = self._roughness(moved(some.points, some.column, some.ends))
+                roughness = of_output(roughness.unflatten(0, (-1, 2)), some.output).amax(1)
+                real[index] = ~(some.drop <= ROUGHNESS_TO_NOISE * roughness)
+        return real
+
+    def _roughness(self, points: Tensor) -> Tensor:
+        """Per output, the median distance from the chord, along a short line from each point.
+
+        The points of a line are far enough apart to round differently, and too close for
+        curvature to show. Uneven gaps keep out of step with a sawtooth error, and the median
+        ignores a kink or a jump.
+        """
+        low, high = self.space.low, self.space.high
+        digits_in_range = (high - low) / (self.eps * low.abs().maximum(high.abs()))
+        longest_gap = int(
+            (digits_in_range.where(self._movable, torch.inf).min() / 512).clamp(2, 16)
+        )
+        gaps = (1 + longest_gap * uniform(self._generator, len(points), STENCIL, 1)).floor()
+        # Whole multiples of the last digit stay on the line: rounding the inputs is no noise.
+        length = (high - low) * min(STENCIL * self.eps ** (2 / 3), 1 / 4)
+        digit = (self.eps * (points.abs() + 2 * length).log2().floor().exp2()).clamp(min=1e-300)
+        digit = digit.maximum(self.space.whole)
+        unit = length * (0.5 + uniform(self._generator, *points.shape)) / (gaps.sum(1) * digit)
+        room = (high - low) / (2 * gaps.sum(1) * digit)
+        unit = unit.ceil().minimum(room.floor())
+        unit = unit.where(points <= (low + high) / 2, -unit)
+        lines = (points / digit).round()[:, None] + gaps.cumsum(1) * unit[:, None]
+        lines = (lines * digit[:, None]).clamp(
+            points.minimum(low)[:, None], points.maximum(high)[:, None]
+        )
+        lines = lines.where(self._movable, points[:, None])
+        outputs = self.response(lines.flatten(0, 1)).unflatten(0, lines.shape[:2])
+        chord = outputs[:, :-2].lerp(outputs[:, 2:], gaps[:, 1:-1] / (gaps[:, 1:-1] + gaps[:, 2:]))
+        return (outputs[:, 1:-1] - chord).abs().nanmedian(1).values
+
+
+def of_output(values: Tensor, output: Tensor) -> Tensor:
+    """From `[points, positions, outputs]`, each point's own `output`."""
+    return values.gather(2, output.view(-1, 1, 1).expand(*values.shape[:2], 1))[:, :, 0]

@@ -1,0 +1,178 @@
+"""Chooses each feature's range and levels, from the rows and from `bounds`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from monofast.auditing.columns import Column
+from monofast.auditing.rows import Rows
+from monofast.auditing.space import Space
+from monofast.auditing.survey import Survey, one_hot_groups, survey
+from monofast.spec.box import Bounds, read_bounds
+from monofast.spec.monotone import columns_by_name, feature_index, select_features
+
+FEW_LEVELS, ROWS_PER_LEVEL = 32, 4
+"""A constrained feature skips the whole numbers that `x` lacks if its values are few and recur."""
+
+
+def choose_space(
+    rows: Rows,
+    constrained: list[int],
+    bounds: Bounds | None,
+    continuous: Any,
+    dtypes: Sequence[torch.dtype],
+    chunk_size: int,
+) -> tuple[Space, list[str]]:
+    """The space for a model that gets each feature in `dtypes`, and notes for the report."""
+    found = survey(rows, chunk_size)
+    given = _read_bounds(bounds, rows)
+    bounded = np.isfinite(given[0])
+    low, high = np.where(bounded, given, [found.low, found.high])
+    whole = _whole_features(rows, found, continuous)
+    free = whole & ~bounded
+    free[constrained] = False
+    tables, notes = {}, []
+    for feature in np.flatnonzero(whole & bounded).tolist():
+        low[feature], high[feature] = _levels_within(rows, feature, *given[:, feature])
+    for feature in np.flatnonzero(free).tolist():
+        # A whole number may be a code, such as a postcode, and the model may know no others.
+        if _has_gaps(found, feature):
+            tables[feature] = found.values[feature]
+    for feature in constrained:
+        name, column = rows.name(feature), rows.columns[feature]
+        _check_can_move(name, column, found.filled[feature])
+        if bounded[feature]:
+            pass
+        elif column.kind == "ordered":
+            low[feature], high[feature] = column.limits
+        elif low[feature] == high[feature]:
+            low[feature], high[feature] = _around(low[feature], whole[feature], column)
+            notes.append(
+                f"Feature {name!r} has one value, so it was audited from {low[feature]:.4g} to "
+                f"{high[feature]:.4g}; bounds= sets its range."
+            )
+        elif whole[feature] and _has_gaps(found, feature):
+            count = len(found.values[feature])
+            if count <= min(FEW_LEVELS, found.filled[feature] / ROWS_PER_LEVEL):
+                tables[feature] = found.values[feature]
+                notes.append(
+                    f"Feature {name!r} was audited at its {count} values in x; with bounds=, it "
+                    "takes every whole number in a range."
+                )
+
+    def tiled(values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.tile(values, rows.steps))
+
+    starts = range(0, rows.steps * rows.features, rows.features)
+    groups = one_hot_groups(rows, found, free, chunk_size)
+    space = Space(
+        tiled(low),
+        tiled(high),
+        tiled(whole),
+        list(dtypes) * rows.steps,
+        {start + f: torch.from_numpy(table) for start in starts for f, table in tables.items()},
+        [([start + f for f in group], always) for start in starts for group, always in groups],
+    )
+    width = space.width[: rows.features].numpy()
+    for feature in np.flatnonzero(~np.isfinite(width) & ~np.isnan(low)).tolist():
+        raise ValueError(f"the range of feature {rows.name(feature)!r} overflows {dtypes[feature]}")
+    for feature in constrained:
+        if width[feature] == 0:
+            raise ValueError(
+                f"feature {rows.name(feature)!r} has a sign, but only one value in its range, so "
+                "nothing can be tested; give it wider bounds or more levels, or take its sign away"
+            )
+    return space, notes
+
+
+def _whole_features(rows: Rows, found: Survey, continuous: Any) -> np.ndarray:
+    whole = found.whole.copy()
+    listed = [] if continuous is None else select_features(continuous, rows.features, rows.names)
+    for feature in listed:
+        if rows.columns[feature].kind != "float":
+            raise TypeError(
+                f"continuous lists {rows.name(feature)!r}, but a column of "
+                f"{rows.columns[feature].description} holds no fractions; convert it to floats"
+            )
+        whole[feature] = False
+    for feature in np.flatnonzero(found.filled == 0).tolist():
+        whole[feature] = rows.columns[feature].kind != "float"
+    return whole
+
+
+def _has_gaps(found: Survey, feature: int) -> bool:
+    values = found.values.get(feature, ())
+    return 0 < len(values) <= found.high[feature] - found.low[feature]
+
+
+def _check_can_move(name: Any, column: Column, filled: int) -> None:
+    if not filled:
+        raise ValueError(
+            f"feature {name!r} has a sign, but is blank in every row of x, so nothing can be "
+            "tested; pass rows that have it, or take its sign away"
+        )
+    if column.kind == "unordered":
+        raise ValueError(
+            f"feature {name!r} has a sign, but its values ({column.description}) have no order; "
+            "make it an ordered category, a polars Enum or a number, or take its sign away"
+        )
+
+
+def _around(value: float, whole: bool, column: Column) -> tuple[float, float]:
+    """A range for a feature with a single value. A lone 0 or 1 is most likely a flag."""
+    if value in (0, 1):
+        return 0, 1
+    low, high = value - abs(value) / 2, value + max(abs(value), 1)
+    if whole:
+        low = np.floor(low)
+    return max(low, column.limits[0]), min(high, column.limits[1])
+
+
+def _levels_within(rows: Rows, feature: int, low: float, high: float) -> tuple[float, float]:
+    name, column = rows.name(feature), rows.columns[feature]
+    first, last = max(np.ceil(low), column.limits[0]), min(np.floor(high), column.limits[1])
+    if first > last:
+        raise ValueError(
+            f"feature {name!r} holds whole numbers, and can take none within its bounds, {low:g} "
+            f"to {high:g}; widen them, or list a float column in continuous="
+        )
+    return first, last
+
+
+def _read_bounds(bounds: Bounds | None, rows: Rows) -> np.ndarray:
+    """`[2, features]`, infinite where `bounds` is silent. Only a dict speaks for labels."""
+    if not isinstance(bounds, Mapping):
+        given = read_bounds(bounds, rows.features, rows.names).numpy()
+        given[:, [not column.numeric for column in rows.columns]] = np.inf
+        return given
+    known = columns_by_name(rows.names)
+    numbers = {}
+    for key, pair in bounds.items():
+        column = rows.columns[feature_index(key, rows.features, known, "bounds")]
+        numbers[key] = pair if column.numeric else _label_bounds(key, column, pair)
+    given = read_bounds(numbers, rows.features, rows.names).numpy()
+    for feature in np.flatnonzero(np.isfinite(given[0])).tolist():
+        column = rows.columns[feature]
+        if given[0, feature] <= column.limits[0] - 1 or given[1, feature] >= column.limits[1] + 1:
+            raise ValueError(
+                f"the bounds of feature {rows.name(feature)!r} do not fit its dtype, "
+                f"{column.description}; narrow them, or convert the column"
+            )
+    return given
+
+
+def _label_bounds(name: Any, column: Column, pair: Any) -> Any:
+    if column.kind == "unordered":
+        raise ValueError(
+            f"bounds gives feature {name!r} a range, but its values ({column.description}) have "
+            "no order; drop the rows that do not matter instead"
+        )
+    labels = list(column.labels)
+    if not isinstance(pair, (tuple, list)) or not all(end in labels for end in pair):
+        shown = f"{labels}" if len(labels) <= 12 else f"{labels[0]!r} to {labels[-1]!r}"
+        raise ValueError(
+            f"the bounds of feature {name!r} must be two of its levels ({shown}), got {pair!r}"
+        )
+    return [labels.index(end) for end in pair]

@@ -1,0 +1,1 @@
+"""Describes what a model is: its layers and activations, read from its modules."""

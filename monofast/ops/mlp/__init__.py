@@ -1,0 +1,1 @@
+"""The ops on a ReLU MLP: its forward pass, its input partials, and the hinge on those."""

@@ -1,0 +1,1 @@
+"""The ops of the sign switch, which is monotone for any weights."""
