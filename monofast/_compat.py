@@ -83,6 +83,12 @@ current_stream_handle: Callable[[int], int] = getattr(
     lambda device: torch.cuda.current_stream(device).cuda_stream,
 )
 
+
+def apply_outside_transforms(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its wrapper for `torch.func`, which adds 5% to a small op."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 _HAS_VERSION = _has(Tensor, "_version")
 _NEW_VERSIONS = itertools.count(1)
 

@@ -115,10 +115,10 @@ def which_path(model: Model, x: Tensor | None = None) -> ExecutionPath:
     if network is None:
         return ExecutionPath(False, "autograd", reason)
     if x is None:
-        x = network.layers[0].weight[:1].detach().expand(4096, -1)
+        x = network.weights[0][:1].detach().expand(4096, -1)
     rows, widths = network.penalty_rows(x)
-    load = (rows.shape[0], network.activations())
-    engine = backend.select_backend("hinge_forward", rows, network.parameters(), widths, 1, load)
+    load = (rows.shape[0], network.activations)
+    engine = backend.select_backend("hinge_forward", rows, network.parameters, widths, 1, load)
     if engine is not None:
         return ExecutionPath(True, engine.describe(), "a plain MLP")
     if native is None:

@@ -49,6 +49,13 @@ Enum named(const char* const (&names)[Count], std::string_view name, const char*
   return static_cast<Enum>(found - names);
 }
 
+// `object.name`. The name is interned once, since making it anew would cost more than the lookup.
+#define MONOFAST_FIELD(object, name)                               \
+  (object).attr([] {                                               \
+    static PyObject* const key = PyUnicode_InternFromString(name); \
+    return py::handle(key);                                        \
+  }())
+
 // One call from Python: checks its tensors, lends scratch memory and runs the job.
 class Call {
  public:

@@ -10,15 +10,14 @@ namespace monofast::binding {
 
 // From a `DefaultRule` of monofast/ops/dual/rule.py.
 inline DefaultRule read_rule(py::handle rule) {
-  const auto read = [&](const char* name) { return rule.attr(name).cast<double>(); };
   DefaultRule own;
-  own.first_mu = read("first_mu"), own.least_mu = read("least_mu"), own.most_mu = read("most_mu");
-  own.least_t = read("least_t"), own.most_t = read("most_t");
-  own.rate = read("rate"), own.most_violating = read("most_violating");
-  own.mu_goal = read("mu_goal"), own.t_goal = read("t_goal");
-  own.full_force = read("full_force"), own.safe_mu = read("safe_mu");
-  own.least_spread_rate = read("least_spread_rate"), own.least_spread = read("least_spread");
-  own.least_violation_rate = read("least_violation_rate");
+#define MONOFAST_READ(name) own.name = MONOFAST_FIELD(rule, #name).cast<double>()
+  MONOFAST_READ(first_mu), MONOFAST_READ(least_mu), MONOFAST_READ(most_mu);
+  MONOFAST_READ(least_t), MONOFAST_READ(most_t), MONOFAST_READ(rate), MONOFAST_READ(most_violating);
+  MONOFAST_READ(mu_goal), MONOFAST_READ(t_goal), MONOFAST_READ(full_force), MONOFAST_READ(safe_mu);
+  MONOFAST_READ(least_spread_rate), MONOFAST_READ(least_violation_rate),
+      MONOFAST_READ(least_spread);
+#undef MONOFAST_READ
   return own;
 }
 
@@ -27,19 +26,20 @@ inline AccumulatorLayout read_layout(py::handle layout, int64_t n_multipliers, i
                                      int64_t inputs) {
   AccumulatorLayout at{small_size(n_multipliers, "mu"), small_size(outputs, "output_scale"),
                        small_size(inputs, "box")};
-  at.size = small_size(layout.attr("size").cast<int64_t>(), "accumulator");
-  const auto start = [&](const char* name, int length) {
-    const int offset = layout.attr(name).cast<int>();
-    require(offset >= 0 && offset <= at.size - length, name, "lies outside the accumulator");
+  at.size = small_size(MONOFAST_FIELD(layout, "size").cast<int64_t>(), "accumulator");
+  const auto start = [&](py::handle field, int length) {
+    const int offset = field.cast<int>();
+    require(offset >= 0 && offset <= at.size - length, "layout", "exceeds the accumulator");
     return offset;
   };
-  at.upstream = start("upstream", 1), at.hinge = start("hinge", at.n_multipliers);
-  at.active = start("active", at.n_multipliers);
-  at.violating = start("violating", at.n_multipliers);
-  at.offset = start("offset", at.outputs), at.square = start("square", at.outputs);
-  at.minus_low = start("minus_low", at.inputs), at.high = start("high", at.inputs);
-  at.box_decay = start("box_decay", 1), at.loss_scale = start("loss_scale", 1);
-  at.sums = start("sums", 0);
+#define MONOFAST_READ(name, length) at.name = start(MONOFAST_FIELD(layout, #name), length)
+  MONOFAST_READ(upstream, 1), MONOFAST_READ(hinge, at.n_multipliers);
+  MONOFAST_READ(active, at.n_multipliers), MONOFAST_READ(violating, at.n_multipliers);
+  MONOFAST_READ(offset, at.outputs), MONOFAST_READ(square, at.outputs);
+  MONOFAST_READ(minus_low, at.inputs), MONOFAST_READ(high, at.inputs);
+  MONOFAST_READ(box_decay, 1), MONOFAST_READ(loss_scale, 1);
+#undef MONOFAST_READ
+  at.sums = at.minus_low;
   return at;
 }
 
@@ -53,15 +53,17 @@ inline DrawProbes read_draw(Call& call, py::handle x, py::handle space, const It
   DrawProbes job{dtype_of(x), rows, small_size(inputs, "x")};
   const DType acc = acc_dtype(job.dtype);
   job.x = call.input(x, "x", job.dtype, rows * inputs);
-  job.box = call.input(space.attr("box"), "box", acc, 2 * inputs);
-  job.pinned = call.array<uint8_t>(space.attr("pinned"), "pinned", DType::kUInt8, inputs);
-  job.counter = call.array<int64_t>(space.attr("counter"), "counter", DType::kInt64, 2);
-  const py::object features = space.attr("features"), columns = space.attr("columns");
+  job.box = call.input(MONOFAST_FIELD(space, "box"), "box", acc, 2 * inputs);
+  job.pinned =
+      call.array<uint8_t>(MONOFAST_FIELD(space, "pinned"), "pinned", DType::kUInt8, inputs);
+  job.counter = call.array<int64_t>(MONOFAST_FIELD(space, "counter"), "counter", DType::kInt64, 2);
+  const py::object features = MONOFAST_FIELD(space, "features"),
+                   columns = MONOFAST_FIELD(space, "columns");
   job.n_features = small_size(numel_of(features), "features");
   job.features = call.array<int32_t>(features, "features", DType::kInt32, job.n_features);
   job.count = small_size(numel_of(columns), "columns");
   job.columns = call.array<int32_t>(columns, "columns", DType::kInt32, job.count);
-  job.signs = call.array(space.attr("signs"), "signs", acc, job.count);
+  job.signs = call.array(MONOFAST_FIELD(space, "signs"), "signs", acc, job.count);
   for (size_t i = 0; i < sources.size(); ++i) {
     job.sources[job.n_sources++] =
         named<Source>(kSourceNames, sources[i].cast<std::string_view>(), "source");
@@ -93,14 +95,16 @@ inline DType acc_dtype_of(py::handle tensor, const char* name) {
 // Reads all but what belongs to one pass. `multipliers` is a `Multipliers`.
 inline LagrangianTerm read_term(Call& call, py::handle multipliers, double alpha, py::handle rule,
                                 py::handle term) {
-  const py::object mu = multipliers.attr("mu");
+  const py::object mu = MONOFAST_FIELD(multipliers, "mu");
   LagrangianTerm job{acc_dtype_of(mu, "mu"), small_size(numel_of(mu), "mu")};
   job.mu = call.input(mu, "mu", job.acc, job.n_multipliers);
-  job.first_mu = call.input(multipliers.attr("first_mu"), "first_mu", job.acc, job.n_multipliers);
-  job.t = call.input(multipliers.attr("t"), "t", job.acc, job.n_multipliers);
+  job.first_mu =
+      call.input(MONOFAST_FIELD(multipliers, "first_mu"), "first_mu", job.acc, job.n_multipliers);
+  job.t = call.input(MONOFAST_FIELD(multipliers, "t"), "t", job.acc, job.n_multipliers);
   job.alpha = alpha;
-  job.rule.full_force = rule.attr("full_force").cast<double>();  // all that `weight` reads
-  job.rule.safe_mu = rule.attr("safe_mu").cast<double>();
+  job.rule.full_force =
+      MONOFAST_FIELD(rule, "full_force").cast<double>();  // all that `weight` reads
+  job.rule.safe_mu = MONOFAST_FIELD(rule, "safe_mu").cast<double>();
   job.term = call.array(term, "term", job.acc, 1);
   return job;
 }
@@ -153,28 +157,32 @@ inline void dual_step(const Launch& launch, py::handle accumulator, py::handle l
                       py::handle state, py::handle settings, py::handle rule,
                       py::handle found_inf) {
   Call call(launch, accumulator);
-  const py::object mu = state.attr("mu"), scale = state.attr("output_scale");
-  const py::object box = state.attr("box"), outputs = state.attr("outputs");
+  const py::object mu = MONOFAST_FIELD(state, "mu"), scale = MONOFAST_FIELD(state, "output_scale");
+  const py::object box = MONOFAST_FIELD(state, "box"), outputs = MONOFAST_FIELD(state, "outputs");
   DualStep job{acc_dtype_of(mu, "mu"),
                read_layout(layout, numel_of(mu), numel_of(scale) / 2, numel_of(box) / 2)};
   const AccumulatorLayout& at = job.layout;
   job.count = small_size(numel_of(outputs), "outputs");
   job.outputs = call.array<int32_t>(outputs, "outputs", DType::kInt32, job.count);
-  job.pinned = call.array<uint8_t>(state.attr("pinned"), "pinned", DType::kUInt8, at.inputs);
-  job.free = call.array<uint8_t>(state.attr("free"), "free", DType::kUInt8, at.inputs);
+  job.pinned =
+      call.array<uint8_t>(MONOFAST_FIELD(state, "pinned"), "pinned", DType::kUInt8, at.inputs);
+  job.free = call.array<uint8_t>(MONOFAST_FIELD(state, "free"), "free", DType::kUInt8, at.inputs);
   job.found_inf = call.optional<float>(found_inf, "found_inf", DType::kFloat32, 1);
-  const auto setting = [&](const char* name) { return settings.attr(name).cast<double>(); };
-  job.alpha = setting("alpha"), job.dual_lr = setting("dual_lr");
-  job.t_given = setting("t_given"), job.t_lr = setting("t_lr");
+  job.alpha = MONOFAST_FIELD(settings, "alpha").cast<double>();
+  job.dual_lr = MONOFAST_FIELD(settings, "dual_lr").cast<double>();
+  job.t_given = MONOFAST_FIELD(settings, "t_given").cast<double>();
+  job.t_lr = MONOFAST_FIELD(settings, "t_lr").cast<double>();
   job.rule = read_rule(rule);
-  const auto per_multiplier = [&](const char* name) {
-    return call.optional_output(state.attr(name), name, job.acc, at.n_multipliers);
+  const auto per_multiplier = [&](py::handle tensor, const char* name) {
+    return call.optional_output(tensor, name, job.acc, at.n_multipliers);
   };
-  job.mu = per_multiplier("mu"), job.first_mu = per_multiplier("first_mu");
-  job.t = per_multiplier("t"), job.violation_rate = per_multiplier("violation_rate");
+  job.mu = per_multiplier(mu, "mu");
+  job.first_mu = per_multiplier(MONOFAST_FIELD(state, "first_mu"), "first_mu");
+  job.t = per_multiplier(MONOFAST_FIELD(state, "t"), "t");
+  job.violation_rate = per_multiplier(MONOFAST_FIELD(state, "violation_rate"), "violation_rate");
   job.scale = call.array(scale, "output_scale", job.acc, 2 * int64_t{at.outputs});
   job.box = call.array(box, "box", job.acc, 2 * int64_t{at.inputs});
-  job.counter = call.array<int64_t>(state.attr("counter"), "counter", DType::kInt64, 2);
+  job.counter = call.array<int64_t>(MONOFAST_FIELD(state, "counter"), "counter", DType::kInt64, 2);
   job.accumulator = call.array(accumulator, "accumulator", job.acc, at.size);
   call.run(job);
 }

@@ -35,9 +35,10 @@ inline void lagrangian_forward(const Launch& launch, Items parameters, Items act
                                py::handle term, py::handle tape) {
   Call call(launch, x);
   const bool draws = probes.is_none();
-  LagrangianForward program{read_lagrangian_tape(
-      call, read_mlp(call, parameters, activations), sources.size(), n_probes,
-      space.attr("features"), constraint_of_partial, space.attr("signs"), draws, tape)};
+  LagrangianForward program{
+      read_lagrangian_tape(call, read_mlp(call, parameters, activations), sources.size(), n_probes,
+                           MONOFAST_FIELD(space, "features"), constraint_of_partial,
+                           MONOFAST_FIELD(space, "signs"), draws, tape)};
   const Jacobian& jacobian = program.tape.hinge.jacobian;
   const DType dtype = jacobian.network.dtype;
   const int inputs = jacobian.network.inputs();

@@ -52,22 +52,22 @@ def _run_all(modules: list[Any], input: Any) -> Any:
 
 def _run(modules: list[Any], network: Network, input: Any) -> Any:
     """Returns the output of `modules`, which compute `network`."""
-    if not network.layers or not _is_plain(input):
+    if not network.parameters or not _is_plain(input):
         return _call_each(modules, input)
-    first = network.layers[0]
-    if first.weight.dtype.itemsize > 4 and autocast_dtype(input) is not None:
+    weight = network.parameters[0]
+    if weight.dtype.itemsize > 4 and autocast_dtype(input) is not None:
         return _call_each(modules, input)  # the op would cast a float64 weight; autocast does not
-    if not network.input_activation.is_identity():  # it may work in place, so it is called
+    if network.input_activation.name != "identity":  # it may work in place, so it is called
         start = [type(module) for module in modules].index(nn.Linear)
         input, modules = _call_each(modules[:start], input), modules[start:]
-    if not first.weight.requires_grad and _needs_backward([input, *network.parameters()]):
+    if not weight.requires_grad and _needs_backward([input, *network.parameters]):
         input = input.clone()  # a frozen Linear does not save its input, so callers may edit it
     try:
         return network_output(network, input)
     except (TypeError, ValueError):
         pass  # the op refuses these dtypes or shapes, so torch computes them or words the error
     except RuntimeError:  # how it refuses a sparse weight, which is too rare to look for first
-        if all(p is None or p.layout is torch.strided for p in network.parameters()):
+        if all(p is None or p.layout is torch.strided for p in network.parameters):
             raise
     return _call_each(modules, input)
 

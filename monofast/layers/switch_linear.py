@@ -9,7 +9,6 @@ from monofast.layers.switch_init import paired_
 from monofast.layers.switch_layer import SwitchLayer, blank_like
 from monofast.network import capture
 from monofast.network.activations import Activation
-from monofast.network.graph import Layer
 from monofast.ops.switch.arguments import read_activation, read_side
 from monofast.ops.switch.linear import switch_linear
 
@@ -57,15 +56,15 @@ class SwitchLinear(SwitchLayer):
         paired_(weight, bias, activation, read_side(self.switch, activation) == "output")
         return {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
 
-    def _formula(self) -> str:
-        activation = read_activation(self.activation)
-        return f"{_saved_name(activation)} {read_side(self.switch, activation)}"
+    def _formula_text(self) -> str:
+        activation, side, _ = self.formula()
+        return f"{_saved_name(activation)} {side}"
 
     def _record(self) -> np.ndarray:
-        return encode(self._formula())
+        return encode(self._formula_text())
 
     def _conflict(self, saved: np.ndarray) -> str | None:
-        found, own = decode(saved), self._formula()
+        found, own = decode(saved), self._formula_text()
         if found in ("", own):
             return None
         found, own = (f"activation={text.replace(' ', ', switch=')}" for text in (found, own))
@@ -74,9 +73,9 @@ class SwitchLinear(SwitchLayer):
     def forward(self, input: Tensor) -> Tensor:
         return switch_linear(input, self.weight, self.bias, self.activation, self.switch)
 
-    def as_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
+    def formula(self) -> tuple[Activation, str, None]:
         activation = read_activation(self.activation)
-        return Layer(weight, bias, activation, self, read_side(self.switch, activation))
+        return activation, read_side(self.switch, activation), None
 
     def extra_repr(self) -> str:
         return (

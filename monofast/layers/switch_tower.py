@@ -14,7 +14,8 @@ from monofast.layers.record import decode, encode
 from monofast.layers.switch_layer import SwitchLayer, blank_like
 from monofast.layers.switch_linear import SwitchLinear
 from monofast.network import capture, guards
-from monofast.network.graph import Layer, Network, SignedColumns
+from monofast.network.activations import IDENTITY, Activation
+from monofast.network.graph import Network, SignedColumns
 from monofast.ops.mlp.forward import network_output
 from monofast.ops.switch import stack
 from monofast.ops.switch.reference import signed_weight
@@ -101,11 +102,11 @@ class SignedLinear(SwitchLayer):
         return signed_weight(self.weight, self.gain, self._columns)
 
     def forward(self, input: Tensor) -> Tensor:
-        network = Network([Layer(self.signed_weight(), self.bias)])
+        network = Network([self.signed_weight(), self.bias], [IDENTITY])
         return network_output(network, input, at_any_size=True)
 
-    def as_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
-        return Layer(weight, bias, module=self, columns=self._columns, log_scale=self.gain)
+    def formula(self) -> tuple[Activation, None, tuple[SignedColumns, Tensor]]:
+        return IDENTITY, None, (self._columns, self.gain)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -125,6 +126,6 @@ class Tower(nn.Sequential):
     def _as_one_op(self, input: Tensor) -> Tensor | None:
         """Returns None if the layers must be called: one is hooked or wrapped, or has no kernel."""
         network, _, reason = capture.match_layers([*self], _STACKABLE, False)
-        if reason is not None or not network.layers or guards.has_global_hooks():
+        if reason is not None or guards.has_global_hooks():
             return None
         return stack.run_if_supported(network, input)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from monofast import _compat
 from monofast.distributed import fsdp
 from monofast.network.activations import IDENTITY, KINDS, NAME_OF_MODULE, activation_of
-from monofast.network.graph import Layer, Network
+from monofast.network.graph import Network
 from monofast.network.guards import has_global_hooks, remember_forward, why_not_plain
 
 _ModuleType = TypeVar("_ModuleType", bound=type[nn.Module])
@@ -27,6 +27,7 @@ RELU_MLP = frozenset(
 
 _NORMS, _ALONG_AN_AXIS = (nn.LayerNorm, nn.RMSNorm), (nn.Softmax, nn.LogSoftmax, nn.GLU)
 _PLAIN_TENSORS = (nn.Parameter, Tensor, _compat.FakeTensor)
+_PLAIN_OR_NONE = (*_PLAIN_TENSORS, type(None))
 _WIDEST_IDENTITY = 256  # an identity layer costs the square of its width
 
 for _type in (*_CONTAINERS, *_KNOWN, *_NORMS, *_ALONG_AN_AXIS):
@@ -41,7 +42,10 @@ def container(module_type: _ModuleType) -> _ModuleType:
 
 
 def layer(module_type: _ModuleType) -> _ModuleType:
-    """Declares that a module computes the `Layer` which its `as_layer(weight, bias)` returns."""
+    """Declares that a module is one layer of a network, with parameters `weight` and `bias`.
+
+    Its method `formula()` returns its entries in `Network.activations`, `switches` and `signed`.
+    """
     _KNOWN.add(module_type)
     remember_forward(module_type)
     return module_type
@@ -71,50 +75,47 @@ def match_layers(
     Returns:
         The network, the number of modules in it, and what is wrong with the next one, if any.
     """
-    layers: list[Layer] = []
-    input_activation = activation = IDENTITY
-    linear: Any = None  # the last `nn.Linear`, whose activation is not yet known in full
-    weight: Any = None
-    bias: Any = None
+    weights: list[Any] = []
+    switches: list[str | None] = []
+    biases, owners, signed = [], [], None
+    activations = [IDENTITY]  # the one before the first layer, and then the one after each
     taken, reason = 0, None
     for module in modules:
         module_type = type(module)
-        if module_type not in accepted:
-            reason = "is not a layer that can be fused"
-        elif reason := why_not_plain(module):
-            pass
-        elif module_type is nn.Dropout:
-            reason = "drops units" if not deployed and module.training and module.p > 0 else None
-        elif module_type in NAME_OF_MODULE:
-            both = (
-                activation.then(activation_of(module)) if linear is not None or not layers else None
-            )
-            if both is None:
-                reason = "follows another activation, with which it cannot be merged"
-            else:
-                activation = both
-        else:
-            own = _compat.own_parameters(module)
-            new_weight, new_bias = own.get("weight"), own.get("bias", ...)
-            if type(new_weight) not in _PLAIN_TENSORS or (
-                new_bias is not None and type(new_bias) not in _PLAIN_TENSORS
-            ):
-                reason = "has a weight or bias that is not a plain parameter"
-            else:
-                if linear is not None:
-                    layers.append(Layer(weight, bias, activation, linear))
-                elif not layers:
-                    input_activation = activation
-                linear, weight, bias, activation = module, new_weight, new_bias, IDENTITY
-                if module_type is not nn.Linear:
-                    layers.append(module.as_layer(weight, bias))
-                    linear = None
+        reason = why_not_plain(module) if module_type in accepted else "cannot be fused"
         if reason:
             break
+        if module_type in NAME_OF_MODULE:
+            both = activations[-1].then(activation_of(module))
+            if both is None or (switches and switches[-1]):
+                reason = "follows another activation, with which it cannot be merged"
+                break
+            activations[-1] = both
+        elif module_type is nn.Dropout:
+            if not deployed and module.training and module.p > 0:
+                reason = "drops units"
+                break
+        else:
+            own = _compat.own_parameters(module)
+            weight, bias = own.get("weight"), own.get("bias", ...)
+            if type(weight) not in _PLAIN_TENSORS or type(bias) not in _PLAIN_OR_NONE:
+                reason = "has a weight or bias that is not a plain parameter"
+                break
+            activation, switch = IDENTITY, None
+            if module_type is not nn.Linear:
+                activation, switch, own_signed = module.formula()
+                if own_signed is not None and weights:
+                    reason = "is signed, which only a first layer can be"
+                    break
+                signed = signed or own_signed
+            weights.append(weight)
+            biases.append(bias)
+            activations.append(activation)
+            owners.append(module)
+            switches.append(switch)
         taken += 1
-    if linear is not None:
-        layers.append(Layer(weight, bias, activation, linear))
-    return Network(layers, input_activation if layers else activation), taken, reason
+    network = Network(weights + biases, activations[1:], owners, switches, signed, activations[0])
+    return network, taken, reason
 
 
 class Captured(NamedTuple):
@@ -130,7 +131,8 @@ def capture(model: Any, accepted: Collection[type] = _KNOWN, gather: bool = True
     Sharded weights are gathered, which every rank must then do. Without `gather` they have their
     shapes and no values.
     """
-    model = unwrap(model)
+    if type(model) not in _CONTAINERS:
+        model = unwrap(model)
     if not isinstance(model, nn.Module):
         return Captured(None, "the model is not an nn.Module")
     if has_global_hooks():
@@ -139,7 +141,7 @@ def capture(model: Any, accepted: Collection[type] = _KNOWN, gather: bool = True
     modules = leaves(model) if opened else [model]
     network, taken, reason = match_layers(modules, accepted, True)
     if reason is None:
-        return Captured(network) if network.layers else Captured(None, "the model has no layer")
+        return Captured(network) if network.parameters else Captured(None, "the model has no layer")
     if fsdp.is_sharded(model):
         return _capture_sharded(model, accepted, gather)
     return Captured(None, f"{type(modules[taken]).__name__} {reason}")
@@ -161,21 +163,23 @@ def capture_relu_mlp(model: Any, gather: bool = True) -> Captured:
     An activation at either end of the model gets an identity layer beyond it.
     """
     captured = capture(model, RELU_MLP, gather)
-    if captured.network is None:
+    network = captured.network
+    if network is None or network.input_activation is network.activations[-1] is IDENTITY:
         return captured
-    layers, before, is_gathered = captured.network
-    after = layers[-1].activation
-    if before.is_identity() and after.is_identity():
-        return captured
-    ends = [(before, layers[0].weight.shape[-1]), (after, layers[-1].weight.shape[0])]
+    before, weights, biases = network.input_activation, network.weights, network.biases
+    activations, modules = network.activations, network.modules
+    ends = [(before, weights[0].shape[-1]), (activations[-1], weights[-1].shape[0])]
     if any(not end.is_identity() and width > _WIDEST_IDENTITY for end, width in ends):
         reason = f"an activation at the model's end is more than {_WIDEST_IDENTITY} units wide"
         return Captured(None, reason)
     if not before.is_identity():
-        layers = [Layer(_identity(layers[0].weight, -1), None, before), *layers]
-    if not after.is_identity():
-        layers = [*layers, Layer(_identity(layers[-1].weight, 0), None)]
-    return Captured(Network(layers, IDENTITY, is_gathered))
+        weights, biases = [_identity(weights[0], -1), *weights], [None, *biases]
+        activations, modules = [before, *activations], [None, *modules]
+    if not activations[-1].is_identity():
+        weights, biases = [*weights, _identity(weights[-1], 0)], [*biases, None]
+        activations, modules = [*activations, IDENTITY], [*modules, None]
+    padded = Network([*weights, *biases], activations, modules, is_gathered=network.is_gathered)
+    return Captured(padded)
 
 
 def _identity(weight: Tensor, dim: int) -> Tensor:

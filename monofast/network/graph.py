@@ -1,11 +1,11 @@
 """The one description of a network: its layers, their tensors, and the modules they came from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from monofast._native import native
 from monofast.network.activations import IDENTITY, Activation, leaky_relu
@@ -27,29 +27,33 @@ class SignedColumns(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """`activation(weight @ x + bias)`, or a sign switch that is built on that activation."""
+    """One layer of a `Network`: `activation(weight @ x + bias)`, or a sign switch."""
 
     weight: Tensor
     bias: Tensor | None
-    activation: Activation = IDENTITY
-    module: nn.Module | None = None
+    activation: Activation
+    """For a sign switch, the activation that it is built on."""
+    module: nn.Module | None
     """The user's module, of which `weight` and `bias` are the parameters. Raw tensors have none."""
-    switch: str | None = None
+    switch: str | None
     """For a sign switch, the side that is activated: "input" or "output"."""
-    columns: SignedColumns | None = None
-    log_scale: Tensor | None = None
-    """With `columns`, the learned parameter of each input column."""
-
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Layer":
-        """Returns this layer with `function` applied to its weight and its bias."""
-        bias = None if self.bias is None else function(self.bias)
-        return Layer(function(self.weight), bias, *self[2:])
 
 
 class Network(NamedTuple):
-    """Layers that are applied one after another."""
+    """Layers that are applied one after another.
 
-    layers: Sequence[Layer]
+    It holds one list per attribute, which is how the kernels take them and is the quickest to build
+    on every call. `layers` gives the same by layer.
+    """
+
+    parameters: Sequence[Any]
+    """The weights, and then a bias or None for each."""
+    activations: Sequence[Activation]
+    modules: Sequence[nn.Module | None] = ()
+    switches: Sequence[str | None] = ()
+    """Either of these two may be empty, if it would hold only None."""
+    signed: tuple[SignedColumns, Tensor] | None = None
+    """If the first layer's weights are signed: how, and the learned log-scale of each column."""
     input_activation: Activation = IDENTITY
     """What precedes the first layer."""
     is_gathered: bool = False
@@ -77,45 +81,45 @@ class Network(NamedTuple):
             if bias is not None:
                 check_floating(bias, f"the bias of layer {layer}")
         hidden = [leaky_relu(float(slope)) for slope in slopes]
-        return Network.of_parameters([*weights, *biases], [*hidden, IDENTITY])
+        return Network([*weights, *biases], [*hidden, IDENTITY])
 
-    @staticmethod
-    def of_parameters(parameters: Sequence[Any], activations: Sequence[Activation]) -> "Network":
-        """Returns the MLP that has these `parameters()` and `activations()`."""
-        depth = len(activations)
-        return Network(
-            [Layer(parameters[i], parameters[depth + i], activations[i]) for i in range(depth)]
-        )
+    @property
+    def weights(self) -> Sequence[Tensor]:
+        return self.parameters[: len(self.activations)]
 
-    def parameters(self) -> list[Any]:
-        """Returns the weights, and then a bias or None for each: the order of the kernels."""
-        weights, biases = [], []
-        for layer in self.layers:
-            weights.append(layer.weight)
-            biases.append(layer.bias)
-        return weights + biases
+    @property
+    def biases(self) -> Sequence[Tensor | None]:
+        return self.parameters[len(self.activations) :]
 
-    def activations(self) -> list[Activation]:
-        return [layer.activation for layer in self.layers]
+    @property
+    def layers(self) -> list[Layer]:
+        nothing = [None] * len(self.activations)
+        others = self.activations, self.modules or nothing, self.switches or nothing
+        return [Layer(*own) for own in zip(self.weights, self.biases, *others, strict=True)]
+
+    def with_parameters(self, parameters: Sequence[Any]) -> "Network":
+        return Network(parameters, *self[1:])
 
     def to(self, dtype: torch.dtype) -> "Network":
-        layers = [layer.mapped(lambda tensor: tensor.to(dtype)) for layer in self.layers]
-        return Network(layers, self.input_activation, self.is_gathered)
+        return self.with_parameters([None if p is None else p.to(dtype) for p in self.parameters])
 
     def only(self, outputs: Tensor) -> "Network":
         """Returns the network that computes just these of the outputs."""
-        last = self.layers[-1].mapped(lambda tensor: tensor.index_select(0, outputs))
-        return Network([*self.layers[:-1], last], self.input_activation, self.is_gathered)
+        parameters = [*self.parameters]
+        for last in (len(self.activations) - 1, -1):  # the last layer's weight and bias
+            if parameters[last] is not None:
+                parameters[last] = parameters[last].index_select(0, outputs)
+        return self.with_parameters(parameters)
 
     def penalty_rows(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
         """Returns `x` as checked rows, and the widths from input to output.
 
         A penalty runs in the precision of the weights, so under mixed precision `x` is cast to it.
         """
-        if widths := widths_if_plain(x, self.parameters()):
+        if widths := widths_if_plain(x, self.parameters):
             return x, widths
         check_floating(x, "x")
-        dtype = self.layers[0].weight.dtype
+        dtype = self.parameters[0].dtype
         if x.dtype is not dtype and (self.is_gathered or autocast_dtype(x) is not None):
             x = x.to(dtype)
         return as_rows(x), self.check(x)
@@ -124,8 +128,8 @@ class Network(NamedTuple):
         """Raises unless the network can take `x`, and returns the widths from input to output."""
         dtype, device = x.dtype, x.device
         widths = [x.shape[-1]]
-        for index, layer in enumerate(self.layers):
-            weight, bias, shape = layer.weight, layer.bias, layer.weight.shape
+        for index, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            shape = weight.shape
             if len(shape) != 2:
                 raise ValueError(f"{self._name('weight', index)} must be [out, in], got {[*shape]}")
             if shape[1] != widths[-1]:
@@ -148,15 +152,17 @@ class Network(NamedTuple):
         return tuple(widths)
 
     def _name(self, tensor: str, index: int) -> str:
-        is_lone_switch = len(self.layers) == 1 and self.layers[0].switch is not None
+        is_lone_switch = len(self.switches) == 1 and self.switches[0] is not None
         return tensor if is_lone_switch else f"the {tensor} of layer {index}"
 
 
 def count_outputs(parameters: Sequence[Any]) -> int:
-    """Returns the width of the last layer of the network that has these `parameters()`."""
+    """Returns the width of the last layer of the network that has these `parameters`."""
     return parameters[len(parameters) // 2 - 1].shape[0]
 
 
 def widths_if_plain(x: Tensor, parameters: Sequence[Tensor | None]) -> tuple[int, ...] | None:
     """Returns what `Network.check` would, far sooner, if all are plain matrices that fit."""
-    return None if native is None or is_compiling() else native.widths_if_plain(x, parameters)
+    return (
+        None if native is None or is_dynamo_compiling() else native.widths_if_plain(x, parameters)
+    )

@@ -31,7 +31,7 @@ def model_sizes(
     """Returns the numbers of inputs and outputs, from the first argument that gives them."""
     network = capture_relu_mlp(model, gather=False).network
     if network is not None:
-        sizes = network.layers[0].weight.shape[-1], network.layers[-1].weight.shape[0]
+        sizes = network.weights[0].shape[-1], network.weights[-1].shape[0]
         given = {"in_features": in_features, "out_features": out_features}
         for (name, stated), size in zip(given.items(), sizes, strict=True):
             if stated not in (None, size):

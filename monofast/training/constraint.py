@@ -212,6 +212,7 @@ class MonotoneConstraint(ConstraintState):
             Multipliers(mu=own["mu"], first_mu=own["first_mu"], t=own["t"]),
             self._kept_scale(),
             self.accumulator.values,
+            self.accumulator.layout,
             index,
             self._source_names,
             *backend.specialized((self.n_probes, self.alpha, box_decay)),
@@ -238,7 +239,7 @@ class MonotoneConstraint(ConstraintState):
         self.accumulator.called_on_empty_batch = True
         trained: Sequence[Tensor | None] = ()
         if network is not None:
-            trained = network.parameters()
+            trained = network.parameters
         elif self.requirements and fsdp.is_sharded(self.model):
             wanted = Wanted(self._index.features, self._index.kept)
             trained = [jacobian(self.model, x[:0], wanted).partials]

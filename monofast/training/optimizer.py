@@ -179,7 +179,15 @@ class PrimalDual(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True, **kwargs: Any) -> None:
         """Clears the gradients, and the constraints' record of the passes that made them."""
-        self.optimizer.zero_grad(set_to_none, **kwargs)
+        inner = self.optimizer
+        is_torchs = getattr(inner.zero_grad, "__func__", None) is Optimizer.zero_grad
+        if set_to_none and is_torchs and not kwargs:
+            # What torch does, without the profiler range that adds 5% to a small model's step.
+            for group in inner.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        else:
+            inner.zero_grad(set_to_none, **kwargs)
         for constraint in self.constraints:
             constraint.accumulator.discard()
 

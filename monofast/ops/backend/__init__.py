@@ -3,7 +3,6 @@
 from monofast.ops.backend.function import (
     Function,
     backward_needs_reference,
-    distinct,
     empty_gradients,
     present,
     reference_gradients,
@@ -19,7 +18,6 @@ __all__ = [
     "Function",
     "backward_needs_reference",
     "constant",
-    "distinct",
     "empty_gradients",
     "encode",
     "has_kernel",

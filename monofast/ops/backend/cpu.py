@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from monofast._native import native
 from monofast.ops.backend.cpu_cost import crossovers
@@ -24,8 +25,11 @@ class CpuEngine(Engine):
         self, kernel: str, like: Tensor, widths: tuple[int, ...], n_features: int, load: Load
     ) -> bool:
         rows, activations = load
-        widths, (n_features,) = specialized(widths), specialized((n_features,))
-        skips = {activation.name for activation in activations[:-1]} == {"relu"}
+        if is_dynamo_compiling():  # the choice needs numbers, where a size may be a symbol
+            widths, (n_features,) = specialized(widths), specialized((n_features,))
+        skips = len(activations) > 1
+        for activation in activations[:-1]:
+            skips = skips and activation.name == "relu"
         faster, backward = False, torch.is_grad_enabled()
         for crossover in _crossovers(kernel, widths, n_features, like.dtype, skips, backward):
             if rows < crossover:

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from monofast import _compat
 from monofast.ops.backend.tracing import is_transformed
@@ -23,27 +23,20 @@ class Function(torch.autograd.Function):
 
     @classmethod
     def call(cls, *arguments: Any) -> Any:
-        """`apply`, which also compiles when no argument needs a gradient.
-
-        In that case Dynamo guesses from the number of arguments whether `forward` takes a context.
-        """
-        if is_compiling():
-            needed = any(isinstance(a, Tensor) and a.requires_grad for a in arguments)
-            if not (needed and torch.is_grad_enabled()):
-                return cls.forward(_NoContext(), *arguments)
-        return cls.apply(*arguments)
-
-
-def distinct(tensors: Sequence[Any]) -> Sequence[Any]:
-    """Returns `tensors` as arguments for a Function, which Dynamo will not give a tensor twice."""
-    if is_compiling():
-        return [None if tensor is None else tensor.view_as(tensor) for tensor in tensors]
-    return tensors
+        """`apply`, for a call that `select_backend` has accepted."""
+        if not is_dynamo_compiling():
+            return _compat.apply_outside_transforms(cls)(*arguments)
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+            # Dynamo would guess from the number of arguments whether `forward` takes a context.
+            return cls.forward(_NoContext(), *arguments)
+        # Dynamo refuses to give a Function one tensor twice, as tied weights would.
+        return cls.apply(*[a.view_as(a) if isinstance(a, Tensor) else a for a in arguments])
 
 
 def backward_needs_reference(upstream: Tensor) -> bool:
     """Whether a backward pass is itself differentiated (`create_graph=True`) or batched."""
-    if is_compiling():
+    if is_dynamo_compiling():
         return False
     return torch.is_grad_enabled() or not _compat.has_storage(upstream) or is_transformed()
 
@@ -69,6 +62,8 @@ def reference_gradients(
 
 def empty_gradients(tensors: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """Returns uninitialised results for a backward kernel, and None where none is wanted."""
+    if all(wanted):
+        return [*map(torch.empty_like, tensors)]
     return [torch.empty_like(t) if want else None for t, want in zip(tensors, wanted, strict=True)]
 
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from monofast.ops.dual.accumulator import AccumulatorLayout
 from monofast.ops.index import ConstraintIndex
 
 SOURCES = ("rows", "moved", "box")
@@ -36,6 +37,7 @@ class LagrangianArgs(NamedTuple):
     multipliers: Multipliers
     output_scale: Tensor  # [2, outputs]: each output's centre and spread
     accumulator: Tensor
+    layout: AccumulatorLayout
     constraints: ConstraintIndex
     sources: tuple[str, ...]
     n_probes: int

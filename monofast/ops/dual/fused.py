@@ -8,7 +8,7 @@ from torch import Tensor
 
 from monofast.network.graph import Network
 from monofast.ops import backend
-from monofast.ops.dual.accumulator import layout_of, note_pass
+from monofast.ops.dual.accumulator import AccumulatorLayout, note_pass
 from monofast.ops.dual.arguments import LagrangianArgs, Multipliers, ProbeSpace
 from monofast.ops.dual.lagrangian import unfused_lagrangian
 from monofast.ops.dual.probes import read_probes
@@ -25,7 +25,7 @@ def network_lagrangian(
 ) -> Tensor:
     """Returns the term on the checked rows `x`, with `probes` if they are given."""
     index, sources = args.constraints, len(args.sources)
-    parameters, activations = network.parameters(), network.activations()
+    parameters, activations = network.parameters, network.activations
     points = None if probes is None else read_probes(probes, sources, x)
     rows = sources * args.n_probes if points is None else points.shape[0]
     if not backend.select_backend(
@@ -35,9 +35,7 @@ def network_lagrangian(
     size = backend.tape_bytes(
         "lagrangian", rows, widths, x.dtype, sources, index.n_constraints, points is None
     )
-    return FusedLagrangian.call(
-        args, backend.encode(activations), size, *backend.distinct([x, points, *parameters])
-    )
+    return FusedLagrangian.call(args, backend.encode(activations), size, x, points, *parameters)
 
 
 def _by_reference(
@@ -58,16 +56,16 @@ def lagrangian_forward(
     probes: Tensor | None,
     parameters: Sequence[Tensor | None],
     activations: Sequence[float],
-    space: Sequence[Tensor],
+    space: ProbeSpace,
     constraint_of_partial: Tensor,
-    multipliers: Sequence[Tensor],
+    multipliers: Multipliers,
     sources: str,
     n_probes: int,
     alpha: float,
     tape_bytes: int,
 ) -> tuple[Tensor, Tensor]:
     """Returns the term and the tape."""
-    term, tape = multipliers[0].new_empty(()), x.new_empty(tape_bytes, dtype=torch.uint8)
+    term, tape = multipliers.mu.new_empty(()), x.new_empty(tape_bytes, dtype=torch.uint8)
     backend.launch(
         "lagrangian_forward",
         x,
@@ -75,9 +73,9 @@ def lagrangian_forward(
         activations,
         x,
         probes,
-        ProbeSpace(*space),
+        space,
         constraint_of_partial,
-        Multipliers(*multipliers),
+        multipliers,
         sources.split(),
         n_probes,
         alpha,
@@ -102,6 +100,7 @@ def lagrangian_backward(
     output_scale: Tensor,
     box_decay: float,
     accumulator: Tensor,
+    layout: AccumulatorLayout,
     wanted: Sequence[bool],
     grads: list[Tensor],
 ) -> None:
@@ -109,8 +108,6 @@ def lagrangian_backward(
 
     They are an argument because torch cannot compile an op that both mutates and returns a list.
     """
-    first_weight: Any = parameters[0]
-    sizes = sources * signs.shape[0], output_scale.shape[1], first_weight.shape[1]
     note_pass(accumulator)  # first, since Ctrl-C may come after the accumulator is written
     backend.launch(
         "lagrangian_backward",
@@ -126,7 +123,7 @@ def lagrangian_backward(
         output_scale,
         box_decay,
         accumulator,
-        layout_of(*map(int, sizes)),
+        layout,
         upstream,
         backend.spread(grads, wanted),
     )
@@ -152,9 +149,9 @@ class FusedLagrangian(backend.Function):
             probes,
             parameters,
             encoded.numbers,
-            [*args.space],
+            args.space,
             args.constraints.constraint_of_partial,
-            [*args.multipliers],
+            args.multipliers,
             " ".join(args.sources),
             n_probes,
             args.alpha,
@@ -171,7 +168,7 @@ class FusedLagrangian(backend.Function):
             given = None if probes is None else probes.unflatten(0, (len(args.sources), -1))
 
             def unfused(*parameters: Tensor) -> Tensor:  # which draws the same probes again
-                network = Network.of_parameters(parameters, ctx.encoded.activations)
+                network = Network(parameters, ctx.encoded.activations)
                 return _by_reference(args, network, x, given)
 
             found = backend.reference_gradients(unfused, parameters, wanted, upstream)
@@ -190,6 +187,7 @@ class FusedLagrangian(backend.Function):
             args.output_scale,
             args.box_decay,
             args.accumulator,
+            args.layout,
             wanted,
             backend.present(grads),
         )

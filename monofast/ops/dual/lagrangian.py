@@ -13,7 +13,7 @@ from torch import Tensor
 from monofast import _compat
 from monofast.ops import backend
 from monofast.ops.dual import reference
-from monofast.ops.dual.accumulator import layout_of, note_pass
+from monofast.ops.dual.accumulator import AccumulatorLayout, note_pass
 from monofast.ops.dual.arguments import LagrangianArgs, Multipliers
 from monofast.ops.dual.probes import draw, read_probes
 from monofast.ops.dual.rule import default_rule
@@ -48,7 +48,7 @@ class Lagrangian(backend.Function):
     def forward(ctx: Any, hinge: Tensor, args: LagrangianArgs, seen: tuple[Tensor, ...]) -> Tensor:
         """`seen` holds the pass's rates, the model's output and the batch's extent."""
         ctx.args, ctx.seen = args, seen
-        weights, term = lagrangian_term(hinge, seen[0], [*args.multipliers], args.alpha)
+        weights, term = lagrangian_term(hinge, seen[0], args.multipliers, args.alpha)
         ctx.save_for_backward(hinge, weights)
         return term
 
@@ -56,10 +56,8 @@ class Lagrangian(backend.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hinge, weights = ctx.saved_tensors
         args, (rates, y, extent) = ctx.args, ctx.seen
-        scale, accumulator = args.output_scale, args.accumulator
-        grad = record_pass(
-            upstream, hinge, rates, y, extent, weights, scale, args.box_decay, accumulator
-        )
+        state = args.output_scale, args.box_decay, args.accumulator, args.layout
+        grad = record_pass(upstream, hinge, rates, y, extent, weights, *state)
         if backend.backward_needs_reference(upstream):
             grad = upstream * weights
         return grad, None, None
@@ -67,14 +65,14 @@ class Lagrangian(backend.Function):
 
 @backend.registered()
 def lagrangian_term(
-    hinge: Tensor, rates: Tensor, multipliers: Sequence[Tensor], alpha: float
+    hinge: Tensor, rates: Tensor, multipliers: Multipliers, alpha: float
 ) -> tuple[Tensor, Tensor]:
     """Returns each hinge's weight (`mu`, unless the default rule limits it) and the term."""
-    own, rule = Multipliers(*multipliers), default_rule(float(alpha))
+    mu, rule = multipliers.mu, default_rule(float(alpha))
     if not backend.has_kernel("lagrangian_term", hinge):
-        return reference.lagrangian_term(hinge.detach(), rates[0], own, alpha, rule)
-    results = own.mu.new_empty(own.mu.shape), own.mu.new_empty(())
-    backend.launch("lagrangian_term", hinge, hinge, rates, own, alpha, rule, *results)
+        return reference.lagrangian_term(hinge.detach(), rates[0], multipliers, alpha, rule)
+    results = mu.new_empty(mu.shape), mu.new_empty(())
+    backend.launch("lagrangian_term", hinge, hinge, rates, multipliers, alpha, rule, *results)
     return results
 
 
@@ -89,9 +87,9 @@ def record_pass(
     output_scale: Tensor,
     box_decay: float,
     accumulator: Tensor,
+    layout: AccumulatorLayout,
 ) -> Tensor:
     """Adds a backward pass to the accumulator, and returns the gradient of the hinge."""
-    layout = layout_of(int(weights.numel()), int(y.shape[1]), int(extent.shape[1]))
     note_pass(accumulator)
     if not backend.has_kernel("record_pass", upstream):
         with torch.no_grad():

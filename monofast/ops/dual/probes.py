@@ -1,6 +1,5 @@
 """Draws a constraint's probe points, or checks those that the user gives."""
 
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -20,22 +19,22 @@ def draw(
         constraint's sign times the box's width. That is NaN if `x` has a value that is not finite,
         unless `allow_missing` is set.
     """
-    return draw_probes(x, [*args.space], " ".join(args.sources), n_probes, allow_missing)
+    return draw_probes(x, args.space, " ".join(args.sources), n_probes, allow_missing)
 
 
 @backend.registered()
 def draw_probes(
-    x: Tensor, space: Sequence[Tensor], sources: str, n_probes: int, allow_missing: bool
+    x: Tensor, space: ProbeSpace, sources: str, n_probes: int, allow_missing: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    own, names = ProbeSpace(*space), sources.split()
+    names = sources.split()
     if not backend.has_kernel("draw_probes", x):
-        return probes_reference.draw_probes(x, own, names, n_probes, allow_missing)
+        return probes_reference.draw_probes(x, space, names, n_probes, allow_missing)
     results = (
         x.new_empty(len(names) * n_probes, x.shape[1]),
-        own.box.new_empty(own.box.shape),
-        torch.empty_like(own.signs),
+        space.box.new_empty(space.box.shape),
+        torch.empty_like(space.signs),
     )
-    backend.launch("draw_probes", x, x, own, names, n_probes, allow_missing, *results)
+    backend.launch("draw_probes", x, x, space, names, n_probes, allow_missing, *results)
     return results
 
 

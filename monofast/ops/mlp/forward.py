@@ -30,22 +30,24 @@ def network_output(network: Network, x: Tensor, at_any_size: bool = False) -> Te
     With `at_any_size`, float32 and float64 get the kernel even where it is slower, so that a row's
     rounding does not depend on its batch.
     """
-    parameters, activations = network.parameters(), network.activations()
+    parameters, activations = network.parameters, network.activations
     rows, widths = x, widths_if_plain(x, parameters)
     if widths is None or autocast_dtype(x) is not None:
         check_floating(x, "x")
         if (dtype := autocast_dtype(x)) is not None:
             network, x = network.to(dtype), x.to(dtype)
-        rows, widths, parameters = as_rows(x), network.check(x), network.parameters()
+        rows, widths, parameters = as_rows(x), network.check(x), network.parameters
     load = None if at_any_size and x.dtype.itemsize > 2 else (rows.shape[0], activations)
     if not backend.select_backend("mlp_forward", rows, parameters, widths, 0, load):
         return reference.output(network, x)
-    last, activations[-1] = activations[-1], IDENTITY  # the kernels end with a linear layer
+    last = activations[-1]  # the kernels end with a linear layer
+    encoded = backend.encode(activations if last is IDENTITY else [*activations[:-1], IDENTITY])
     if torch.is_grad_enabled():
-        y = Mlp.call(backend.encode(activations), *backend.distinct([rows, *parameters]))
+        y = Mlp.call(encoded, rows, *parameters)
     else:
-        y = mlp_forward(rows, parameters, backend.encode(activations).numbers)
-    return last.of(y if rows is x else y.reshape(*x.shape[:-1], widths[-1]))
+        y = mlp_forward(rows, parameters, encoded.numbers)
+    y = y if rows is x else y.reshape(*x.shape[:-1], widths[-1])
+    return y if last is IDENTITY else last.of(y)
 
 
 @backend.registered()
@@ -86,9 +88,7 @@ class Mlp(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def forward(x: Tensor, *parameters: Tensor) -> Tensor:
-                return reference.output(
-                    Network.of_parameters(parameters, ctx.encoded.activations), x
-                )
+                return reference.output(Network(parameters, ctx.encoded.activations), x)
 
             return None, *backend.reference_gradients(forward, inputs, wanted, upstream)
         found = mlp_backward(upstream, inputs[0], inputs[1:], ctx.encoded.numbers, wanted)

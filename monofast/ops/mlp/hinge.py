@@ -44,7 +44,7 @@ def network_hinge(
     index, network, widths = read_index(monotone, x, widths, feature_names).narrowed(
         network, widths
     )
-    t, parameters, activations = read_margin(t, index), network.parameters(), network.activations()
+    t, parameters, activations = read_margin(t, index), network.parameters, network.activations
     count, load = index.n_features, (x.shape[0], activations)
     if count and backend.select_backend("hinge_forward", x, [t, *parameters], widths, count, load):
         size = 0
@@ -56,7 +56,8 @@ def network_hinge(
             size,
             t.requires_grad,
             t,
-            *backend.distinct([x, *parameters]),
+            x,
+            *parameters,
         )
     return _by_reference(network, x, index, t)
 
@@ -169,9 +170,7 @@ class Hinge(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def mean(t: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
-                return _by_reference(
-                    Network.of_parameters(parameters, ctx.encoded.activations), x, index, t
-                )
+                return _by_reference(Network(parameters, ctx.encoded.activations), x, index, t)
 
             grads = backend.reference_gradients(mean, inputs, ctx.needs_input_grad[4:], upstream)
             return None, None, None, None, *grads

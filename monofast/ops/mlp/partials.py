@@ -36,13 +36,11 @@ def network_partials(network: Network, x: Tensor, features: Sequence[int]) -> Te
     else:  # a long list takes longer to go through than a small kernel runs
         features = features if type(features) is range else tuple(features)
         columns, repeats, is_all = _remembered_columns(features, widths[0], x.device)
-    parameters, activations = network.parameters(), network.activations()
+    parameters, activations = network.parameters, network.activations
     count, load = columns.shape[0], (rows.shape[0], activations)
     if count and backend.select_backend("partials_forward", rows, parameters, widths, count, load):
         size = backend.tape_bytes("jacobian", load[0], widths, 0) if torch.is_grad_enabled() else 0
-        partials = Partials.call(
-            backend.encode(activations), columns, size, *backend.distinct([rows, *parameters])
-        )
+        partials = Partials.call(backend.encode(activations), columns, size, rows, *parameters)
     else:
         partials = reference.jacobian(network, rows, None if is_all else columns)[0].to(rows.dtype)
     if repeats is not None:
@@ -120,7 +118,7 @@ class Partials(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def partials(x: Tensor, *parameters: Tensor) -> Tensor:
-                network = Network.of_parameters(parameters, ctx.encoded.activations)
+                network = Network(parameters, ctx.encoded.activations)
                 return reference.jacobian(network, x, ctx.features)[0]
 
             grads = backend.reference_gradients(

@@ -27,8 +27,9 @@ _GATHER_COST = 16
 
 def output(network: Network, x: Tensor) -> Tensor:
     """Applies the layers of an MLP to `x`. Its `input_activation` is left to the caller."""
-    for layer in network.layers:
-        x = layer.activation.of(F.linear(x, layer.weight, layer.bias))
+    parameters, depth = network.parameters, len(network.activations)
+    for layer, activation in enumerate(network.activations):
+        x = activation.of(F.linear(x, parameters[layer], parameters[depth + layer]))
     return x
 
 
@@ -45,29 +46,30 @@ def jacobian(network: Network, x: Tensor, features: Tensor | None) -> tuple[Tens
     with full_precision(x):
         zero, fixed_x, fixed = None, x, network
         if traced or torch.is_grad_enabled():
-            fixed = Network([layer.mapped(Tensor.detach) for layer in network.layers])
+            fixed = network.with_parameters(
+                [None if p is None else p.detach() for p in network.parameters]
+            )
             fixed_x = x.detach()
-            unused = [layer.bias for layer in network.layers if layer.bias is not None]
+            unused = [bias for bias in network.biases if bias is not None]
             unused = [torch.cat(unused)] if len(unused) > 1 else unused  # fewer nodes in the graph
             unused += [x] if traced or x.requires_grad else []
             zero = zero_of(unused) if unused else None
         gates, y, finite = _gates(fixed, fixed_x)
-        weights = [layer.weight for layer in network.layers]
-        partials = _sweep(weights, gates, features, x.shape[0], zero)
+        partials = _sweep(network.weights, gates, features, x.shape[0], zero)
     return partials if finite else partials + poison(x, y), y
 
 
 def _gates(network: Network, x: Tensor) -> tuple[list[Gate], Tensor, bool]:
     """Returns the hidden layers' gates, the output, and whether it and `x` are surely finite."""
-    below, *others = network.layers
-    z = F.linear(x, below.weight, below.bias)
+    weights, biases = network.weights, network.biases
+    z = F.linear(x, weights[0], biases[0])
     # What is not finite in `x` spreads to `z`, so the narrower of the two tells.
-    finite = not others or surely_finite(z if z.shape[1] < x.shape[1] else x)
+    finite = len(weights) == 1 or surely_finite(z if z.shape[1] < x.shape[1] else x)
     gates = []
-    for layer in others:
-        y = z.relu_() if below.activation.name == "relu" else below.activation.of(z)
-        gates.append((z, below.activation))
-        z, below = F.linear(y, layer.weight, layer.bias), layer
+    for weight, bias, activation in zip(weights[1:], biases[1:], network.activations, strict=False):
+        y = z.relu_() if activation.name == "relu" else activation.of(z)
+        gates.append((z, activation))
+        z = F.linear(y, weight, bias)
     return gates, z, finite and surely_finite(z)
 
 

@@ -11,16 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from monofast.network.graph import Layer, Network
+from monofast.network.graph import Network
 from monofast.ops import backend
 from monofast.ops.mlp.reference import full_precision
 from monofast.ops.switch import reference
 
 
-def run(layer: Layer, x: Tensor) -> Tensor:
-    """Applies one switch to the rows `x`."""
-    tensors = backend.distinct([x, layer.weight, layer.bias])
-    return SwitchOnGemm.call(backend.encode([layer.activation]), layer.switch == "output", *tensors)
+def run(network: Network, x: Tensor) -> Tensor:
+    """Applies a network of one switch to the rows `x`."""
+    encoded, on_output = backend.encode(network.activations), network.switches[0] == "output"
+    return SwitchOnGemm.call(encoded, on_output, x, *network.parameters)
 
 
 @backend.registered()
@@ -69,8 +69,8 @@ class SwitchOnGemm(backend.Function):
 
             def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
                 side = "output" if on_output else "input"
-                layer = Layer(weight, bias, ctx.encoded.activations[0], switch=side)
-                return reference.output(Network([layer]), x)
+                network = Network([weight, bias], ctx.encoded.activations, switches=[side])
+                return reference.output(network, x)
 
             inputs = [x, weight, reference.bias_for_gradient(weight, bias, wanted[2])]
             return None, None, *backend.reference_gradients(forward, inputs, wanted, upstream)

@@ -3,9 +3,8 @@
 from torch import Tensor, nn
 
 from monofast.network.activations import Activation
-from monofast.network.graph import Layer, Network, widths_if_plain
+from monofast.network.graph import Network, widths_if_plain
 from monofast.ops import backend
-from monofast.ops.backend.engine import Load
 from monofast.ops.switch import gemm, reference, stack
 from monofast.ops.switch.arguments import read_activation, read_side
 from monofast.spec.tensors import as_rows, autocast_dtype, check_floating
@@ -28,8 +27,9 @@ def switch_linear(
     `activation` is σ, by name or as the torch module. With "identity" both mean `|W|x + b`.
     """
     activation = read_activation(activation)
-    network = Network([Layer(weight, bias, activation, None, read_side(switch, activation))])
-    rows, widths = x, widths_if_plain(x, (weight, bias))
+    side = read_side(switch, activation)
+    network = Network((weight, bias), (activation,), (), (side,))
+    rows, widths = x, widths_if_plain(x, network.parameters)
     if widths is None or autocast_dtype(x) is not None:
         check_floating(x, "x")
         check_floating(weight, "weight")
@@ -39,18 +39,13 @@ def switch_linear(
             network, x = network.to(dtype), x.to(dtype)
         rows, widths = as_rows(x), network.check(x)
 
-    (layer,) = network.layers
-    parameters = layer.weight, layer.bias
-    if backend.select_backend("switch_forward", rows, parameters, widths, 0, _load(rows, layer)):
-        y = stack.run(network, parameters, widths, rows)
-    elif 0 not in widths and backend.select_backend("switch_stage", rows, parameters):
-        y = gemm.run(layer, rows)
+    # Only the kernel is exactly monotone, so where it is, it runs even if it is the slower way.
+    is_exact = side == "input" and activation.name in ("relu", "identity") and x.dtype.itemsize > 2
+    load = None if is_exact else (rows.shape[0], ())
+    if backend.select_backend("switch_forward", rows, network.parameters, widths, 0, load):
+        y = stack.run(network, widths, rows)
+    elif 0 not in widths and backend.select_backend("switch_stage", rows, network.parameters):
+        y = gemm.run(network, rows)
     else:
         return reference.output(network, x)
-    return y if x.ndim == 2 else y.reshape(*x.shape[:-1], widths[1])
-
-
-def _load(rows: Tensor, layer: Layer) -> Load | None:
-    """Returns None where the kernel must run even if slower, as only it is exactly monotone."""
-    is_exact = layer.switch == "input" and layer.activation.name in ("relu", "identity")
-    return None if is_exact and rows.dtype.itemsize > 2 else (rows.shape[0], ())
+    return y if rows is x else y.reshape(*x.shape[:-1], widths[1])

@@ -17,11 +17,12 @@ from monofast.spec.tensors import acc_dtype
 
 def output(network: Network, x: Tensor) -> Tensor:
     """Applies a network of sign switches, the first of which may be a signed layer."""
-    for layer in network.layers:
-        if layer.columns is not None and layer.log_scale is not None:
-            x = F.linear(x, signed_weight(layer.weight, layer.log_scale, layer.columns), layer.bias)
-        else:
-            x = _switch(layer, x)
+    layers = network.layers
+    if network.signed is not None:
+        (columns, log_scale), first = network.signed, layers.pop(0)
+        x = F.linear(x, signed_weight(first.weight, log_scale, columns), first.bias)
+    for layer in layers:
+        x = _switch(layer, x)
     return x
 
 

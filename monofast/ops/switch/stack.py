@@ -4,6 +4,7 @@ At the widths of a tabular model, a call per layer would cost more than the kern
 of a `SwitchMLP` starts with a signed layer, and a lone `SwitchLinear` is a stack of one.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from monofast.network.graph import Layer, Network, SignedColumns, count_outputs, widths_if_plain
+from monofast.network.activations import Activation
+from monofast.network.graph import Network, SignedColumns, count_outputs, widths_if_plain
 from monofast.ops import backend
 from monofast.ops.backend.engine import Engine
 from monofast.ops.switch import reference
@@ -24,12 +26,12 @@ _LEAST_SIGNED_ROWS = 256  # fewer cannot repay making the signed weight with tor
 
 def run_if_supported(network: Network, x: Tensor) -> Tensor | None:
     """Applies a `SwitchMLP`'s stack, or returns None if its layers should be called one by one."""
-    rows, parameters, log_scale = as_rows(x), network.parameters(), network.layers[0].log_scale
-    if log_scale is None or log_scale.dtype is not x.dtype or autocast_dtype(x) is not None:
+    if network.signed is None:
         return None
-    if any(layer.switch is None for layer in network.layers[1:]):
+    rows, parameters, log_scale = as_rows(x), network.parameters, network.signed[1]
+    if log_scale.dtype is not x.dtype or autocast_dtype(x) is not None:
         return None
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         widths: tuple[int, ...] | None = network.check(x)
     else:
         widths = widths_if_plain(rows, parameters)
@@ -43,7 +45,7 @@ def run_if_supported(network: Network, x: Tensor) -> Tensor | None:
             return None
     if x.dtype.itemsize == 2 and not _is_faster(engine, rows, widths):
         return None
-    y = run(network, parameters, widths, rows)
+    y = run(network, widths, rows)
     return y if rows is x else y.reshape(*x.shape[:-1], widths[-1])
 
 
@@ -59,48 +61,44 @@ def _is_faster(engine: Engine, x: Tensor, widths: tuple[int, ...]) -> bool:
 
 
 class _Formulas(NamedTuple):
-    """What the layers of a stack compute, apart from their parameters."""
+    """What the layers of a stack compute, apart from their tensors."""
 
-    encoded: backend.Encoded
-    on_output: Sequence[bool]
+    activations: Sequence[Activation]
+    switches: Sequence[str | None]
     columns: SignedColumns | None
-    signs: Tensor | None  # these two are `columns` as the kernels read them
-    scaling: Sequence[float]
-
-    def kernel_arguments(self) -> tuple[Any, Any, Any, Any]:
-        return self.encoded.numbers, self.on_output, self.signs, self.scaling
-
-    def network(self, log_scale: Tensor | None, parameters: Sequence[Any]) -> Network:
-        layers = [
-            layer._replace(switch="output" if on_output else "input")
-            for layer, on_output in zip(
-                Network.of_parameters(parameters, self.encoded.activations).layers,
-                self.on_output,
-                strict=True,
-            )
-        ]
-        if self.columns is not None:
-            layers[0] = Layer(*layers[0][:2], columns=self.columns, log_scale=log_scale)
-        return Network(layers)
+    for_kernels: tuple[Sequence[float], Sequence[bool], Tensor | None, Sequence[float]]
+    """The same as the ops take it: `activations`, `on_output`, `signs` and `scaling`."""
+    for_tape: tuple[Any, ...]
+    """The part of it that decides the size of the tape."""
 
 
-def run(network: Network, parameters: Sequence[Any], widths: tuple[int, ...], x: Tensor) -> Tensor:
-    """Applies `network` to the rows `x`, for which `select_backend` has chosen the kernels."""
-    activations, on_output = [], []
-    for layer in network.layers:
-        activations.append(layer.activation)
-        on_output.append(layer.switch == "output")
-    columns, log_scale = network.layers[0].columns, network.layers[0].log_scale
-    signs = None if columns is None else backend.constant(columns.signs, torch.int32, x.device)
+def _formulas(
+    activations: tuple[Activation, ...],
+    switches: tuple[str | None, ...],
+    columns: SignedColumns | None,
+    device: torch.device,
+) -> _Formulas:
+    on_output = tuple([switch == "output" for switch in switches])
+    signs = None if columns is None else backend.constant(columns.signs, torch.int32, device)
     scaling = () if columns is None else backend.specialized(columns[1:])
-    formulas = _Formulas(backend.encode(activations), on_output, columns, signs, scaling)
-    if not torch.is_grad_enabled():
-        return switch_forward(x, log_scale, parameters, *formulas.kernel_arguments(), 0)[0]
+    for_kernels = backend.encode(activations).numbers, on_output, signs, scaling
     families = tuple([activation.kind.family for activation in activations])
-    size = backend.tape_bytes(
-        "switch", x.shape[0], widths, x.dtype, families, tuple(on_output), columns is not None
-    )
-    return SwitchStack.call(formulas, size, *backend.distinct([x, log_scale, *parameters]))
+    for_tape = families, on_output, columns is not None
+    return _Formulas(activations, switches, columns, for_kernels, for_tape)
+
+
+_remembered_formulas = functools.lru_cache(maxsize=256)(_formulas)
+
+
+def run(network: Network, widths: tuple[int, ...], x: Tensor) -> Tensor:
+    """Applies `network` to the rows `x`, for which `select_backend` has chosen the kernels."""
+    columns, log_scale = network.signed or (None, None)
+    describe = _formulas if torch.compiler.is_dynamo_compiling() else _remembered_formulas
+    formulas = describe(tuple(network.activations), tuple(network.switches), columns, x.device)
+    if not torch.is_grad_enabled():
+        return switch_forward(x, log_scale, network.parameters, *formulas.for_kernels, 0)[0]
+    size = backend.tape_bytes("switch", x.shape[0], widths, x.dtype, *formulas.for_tape)
+    return SwitchStack.call(formulas, size, x, log_scale, *network.parameters)
 
 
 @backend.registered()
@@ -136,11 +134,9 @@ def switch_backward(
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """Returns the wanted ones among the gradients of `x`, `log_scale` and the parameters."""
-    depth = len(on_output)
-    weights: Sequence[Any] = parameters[:depth]
-    grads = backend.empty_gradients([x, log_scale, *weights], wanted[:-depth])
-    for weight, wants_bias in zip(weights, wanted[-depth:], strict=True):
-        grads.append(weight.new_empty(weight.shape[0]) if wants_bias else None)
+    shaped_like: list[Any] = [x, log_scale, *parameters]
+    grads = backend.empty_gradients(shaped_like[:-1], wanted[:-1])
+    grads.append(x.new_empty(upstream.shape[1]) if wanted[-1] else None)  # it may not be saved
     layers = parameters, activations, on_output, x, log_scale, signs, scaling
     backend.launch("switch_backward", x, *layers, tape, upstream, grads[0], grads[1], grads[2:])
     return backend.present(grads)
@@ -158,15 +154,12 @@ class SwitchStack(backend.Function):
         log_scale: Tensor | None,
         *parameters: Any,
     ) -> Tensor:
-        ctx.formulas, depth = formulas, len(formulas.on_output)
-        y, *tape = switch_forward(
-            x, log_scale, parameters, *formulas.kernel_arguments(), tape_bytes
-        )
-        # A bias that is only added is not saved, so it may be edited in place, as in `nn.Linear`.
-        biases = [parameters[depth + i] if formulas.on_output[i] else None for i in range(depth)]
-        if depth > 1:  # the layers after it see its value
-            biases = [*parameters[depth:]]
-        ctx.save_for_backward(tape[0] if tape else None, x, log_scale, *parameters[:depth], *biases)
+        ctx.formulas = formulas
+        y, *tape = switch_forward(x, log_scale, parameters, *formulas.for_kernels, tape_bytes)
+        if formulas.switches[-1] != "output":
+            # No gradient depends on the last bias, so it may be edited in place, as in `nn.Linear`.
+            parameters = (*parameters[:-1], None)
+        ctx.save_for_backward(tape[0] if tape else None, x, log_scale, *parameters)
         return y
 
     @staticmethod
@@ -175,14 +168,16 @@ class SwitchStack(backend.Function):
         formulas: _Formulas = ctx.formulas
         wanted = ctx.needs_input_grad[2:]
         if backend.backward_needs_reference(upstream):
-            last_weight = parameters[len(formulas.on_output) - 1]
+            last_weight = parameters[len(formulas.switches) - 1]
             parameters[-1] = reference.bias_for_gradient(last_weight, parameters[-1], wanted[-1])
 
-            def forward(x: Tensor, log_scale: Tensor | None, *parameters: Tensor) -> Tensor:
-                return reference.output(formulas.network(log_scale, parameters), x)
+            def forward(x: Tensor, log_scale: Tensor, *parameters: Tensor) -> Tensor:
+                signed = None if formulas.columns is None else (formulas.columns, log_scale)
+                network = Network(parameters, formulas.activations, (), formulas.switches, signed)
+                return reference.output(network, x)
 
             inputs = [x, log_scale, *parameters]
             return None, None, *backend.reference_gradients(forward, inputs, wanted, upstream)
-        how = formulas.kernel_arguments()
+        how = formulas.for_kernels
         found = switch_backward(upstream, tape, x, log_scale, parameters, *how, wanted)
         return None, None, *backend.spread(found, wanted)
