@@ -1,4 +1,4 @@
-"""The partials and the hinge of a model, by the fused path where it applies."""
+"""The partials and the hinge of a model, in closed form where that applies."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,12 +28,29 @@ def input_partials(
     *,
     feature_names: Sequence[Any] | None = None,
 ) -> Tensor:
-    """`∂model/∂x`, shaped `[..., outputs, features]` and differentiable in `model` and `x`.
+    """Computes `∂model/∂x` for each row of `x`.
 
-    `features` lists columns by index or by one of `feature_names`; the default is all of them. A
-    module is differentiated as it will be deployed. A row whose output is not finite has NaN
-    partials. For a model of series that has an output at each step, these are the partials of each
-    step's output in that step's features.
+    Args:
+        model: A module, or a deterministic callable that treats each sample alone.
+        x: The input, `[..., features]`.
+        features: The columns to differentiate in, by index or by name. The default is all of them.
+        feature_names: The name of each column.
+
+    Returns:
+        The partials, `[..., outputs, features]`, differentiable in the model's parameters and in
+        `x`. For a ReLU network the gradients of `x` and of the biases are zeros, and not None. A
+        row whose output is not finite has NaN partials. For a model of series with an output at
+        each step, these are the partials of each step's output in that step's features.
+
+    Raises:
+        TypeError: If `x` or the model's output is not a floating-point tensor.
+        ValueError: If `x` does not fit the model, a feature is unknown, or the model mixes the
+            samples of a batch.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 1))
+        >>> mf.input_partials(model, torch.rand(256, 4), features=[0, 3]).shape
+        torch.Size([256, 1, 2])
     """
     check_floating(x, "x")
     columns = select_features(features, x.shape[-1], feature_names)
@@ -57,12 +74,35 @@ def monotone_hinge(
     *,
     feature_names: Sequence[Any] | None = None,
 ) -> Tensor:
-    """For each constraint, the mean over rows of `[t − sign·∂model/∂x]₊`.
+    """Computes each constraint's penalty, the mean over rows of `[t − sign·∂model/∂x]₊`.
 
-    Constraints are ordered by output, then by feature. `t` is a number or one value per
-    constraint, in the units of the partials. The result is float32 for half-precision input, zero
-    for no rows, and NaN if any row's output or partial is not finite. For a model of series, each
-    step counts with the output that it moves most wrongly.
+    It has no state, so its weight in the loss is yours to choose. `MonotoneConstraint` learns that
+    weight. For a model of series, each step counts with the output that it moves most wrongly.
+
+    Args:
+        model: A module, or a deterministic callable that treats each sample alone.
+        x: The points at which the signs should hold, `[..., features]`.
+        monotone: The sign of each feature.
+        t: The margin, in the units of the partials: a number, or one value per constraint.
+        feature_names: The name of each column.
+
+    Returns:
+        One value per constraint, differentiable in the model's parameters, `x` and `t`. It is
+        float32 for half-precision input, zero for no rows, and NaN if a row's output or partial is
+        not finite.
+
+    Raises:
+        TypeError: If `x` or the model's output is not a floating-point tensor.
+        ValueError: If the arguments do not fit each other, the model mixes the samples of a batch,
+            or a constrained feature has no gradient, as one behind an embedding has not.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> _ = nn.init.constant_(model.weight, 0.5)
+        >>> penalty = mf.monotone_hinge(model, torch.rand(8, 2), [+1, -1], t=0.25)
+        >>> penalty.tolist()
+        [0.0, 0.75]
+        >>> penalty.sum().backward()
     """
     network = capture_relu_mlp(model).network
     if network is not None:
@@ -97,12 +137,22 @@ def _refuse_features_without_gradient(features: list[int], without: tuple[int, .
 
 @dataclass(frozen=True)
 class ExecutionPath:
-    """How the partials of a model are computed."""
+    """How the partials of a model are computed, as `which_path` reports it.
+
+    Attributes:
+        fused: Whether the closed form applies. If not, autograd differentiates the model twice.
+        backend: `cpu-avx512`, `cpu-avx2`, `cpu-sse2` or `cpu-neon` for the CPU kernels; `cuda`;
+            `pytorch` for the closed form on PyTorch's ops, where no kernel applies or PyTorch's
+            matrix product is faster; or `autograd`.
+        reason: Why, in words. It names the layer or hook that prevents fusing.
+
+    Example:
+        >>> mf.which_path(nn.Sequential(nn.Linear(4, 8), nn.Tanh())).backend
+        'autograd'
+    """
 
     fused: bool
-    """Whether the closed form applies; if not, autograd differentiates the model twice."""
     backend: str
-    """`cpu-<instruction set>`, `cuda`, `pytorch` (the closed form on its ops) or `autograd`."""
     reason: str
 
     def __str__(self) -> str:
@@ -110,7 +160,30 @@ class ExecutionPath:
 
 
 def which_path(model: Model, x: Tensor | None = None) -> ExecutionPath:
-    """Which path `model` gets, and why. The backend can depend on the number of rows in `x`."""
+    """Says how the partials of a model are computed, and why.
+
+    A model is fused only if it provably is a chain of `Linear`, `ReLU`, `LeakyReLU`, `Dropout` and
+    `Identity`, in `Sequential`s or `FusedMLP`s: exact types, no hooks and no replaced `forward`. DDP,
+    FSDP2 and `torch.compile` around it do not matter. Any other model gets the same answer from
+    autograd. That costs one backward pass for each constrained output, and training then needs
+    layers that PyTorch can differentiate twice, which `Hardsigmoid` is not.
+
+    Args:
+        model: A module or a callable.
+        x: Input rows, since the backend can depend on their number. The default stands for 4096.
+
+    Returns:
+        An `ExecutionPath`.
+
+    Raises:
+        ValueError: If `x` does not fit a fused model.
+
+    Example:
+        >>> mf.which_path(nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))).fused
+        True
+        >>> print(mf.which_path(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))))
+        autograd: Tanh cannot be fused
+    """
     network, reason = capture_relu_mlp(model, gather=False)
     if network is None:
         return ExecutionPath(False, "autograd", reason)

@@ -19,11 +19,23 @@ _CALL = nn.Module.__call__  # `torch.fx` replaces it while it traces
 
 @capture.container
 class FusedMLP(nn.Sequential):
-    """`nn.Sequential`, with the same constructor, results, errors and `state_dict`.
+    """An `nn.Sequential` with fused forward and backward passes.
 
-    Each run of `Linear`, `ReLU` and `LeakyReLU` layers is one kernel call. Any other layer, a
-    hooked one and active dropout run as usual between the runs. So do all layers for a tracer or
-    TorchScript, and for an input that is not a plain, dense, floating-point tensor.
+    It has the same constructor, results, errors and state dict. Each run of `Linear`, `ReLU` and
+    `LeakyReLU` layers is one kernel call forward and one backward, which recomputes the activations
+    and so keeps none. Any other layer, a hooked one and active dropout run as usual between the
+    runs, and so do layers for which PyTorch's own ops are estimated to be faster. All layers run as
+    usual under `torch.fx` and TorchScript, and for an input that is not a plain, dense,
+    floating-point tensor.
+
+    Args:
+        *args: The layers, or one `OrderedDict` of them.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 1))
+        >>> fused, x = mf.FusedMLP(*model), torch.rand(256, 4)  # the two have the same layers
+        >>> torch.allclose(fused(x), model(x), atol=1e-6)
+        True
     """
 
     # TorchScript must infer the result's type, which is that of the last layer.

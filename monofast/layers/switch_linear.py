@@ -17,9 +17,27 @@ from monofast.ops.switch.linear import switch_linear
 class SwitchLinear(SwitchLayer):
     """A layer that never decreases in any input, with the parameters of an `nn.Linear`.
 
-    `switch="input"` computes `W⁺σ(x) + W⁻σ(−x) + b` and `"output"` `σ(W⁺x + b) − σ(W⁻x + b)`;
-    see `switch_linear`. The activation is part of the layer, so stack these with none between.
-    The state dict records the activation and the switch, and loads into no others.
+    It computes `switch_linear`. The activation is part of the layer, so stack these layers with
+    nothing between them. The state dict records the activation and the switch, and refuses to load
+    into a layer that has others.
+
+    Args:
+        in_features: The size of the input's last dimension.
+        out_features: The size of the output's last dimension.
+        bias: Whether the layer has a bias.
+        activation: σ, as a torch module or as one of the names "identity", "relu", "leaky_relu",
+            "elu", "celu", "selu", "softplus", "tanh" and "sigmoid".
+        switch: Which side is activated, "input" or "output".
+        device: Where the parameters are created.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a size is negative, or the activation may decrease, as GELU does.
+
+    Example:
+        >>> layer, x = mf.SwitchLinear(4, 8, activation="elu"), torch.randn(100, 4)
+        >>> bool((layer(x + 1) >= layer(x)).all())
+        True
     """
 
     bias: nn.Parameter | None

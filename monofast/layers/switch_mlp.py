@@ -25,12 +25,35 @@ _ACTIVATION = nn.CELU(0.25)
 class SwitchMLP(Recorded):
     """A network that follows the signs in `monotone` for every value of its parameters.
 
-    `monotone` is one of -1, 0 and +1 per feature, a matrix `[outputs, features]` of them, or a
-    dict from feature to sign, which needs `in_features` or `feature_names`. `hidden` lists the
-    widths of the hidden layers; `activation` and `switch` are those of `SwitchLinear`.
+    It needs no constraint and no special optimizer. The state dict records the signs, the
+    activation, the switch and any feature names, and refuses to load into a model that has others.
 
-    The state dict records the signs, the activation, the switch and any `feature_names`, and
-    loading it into a model with others raises.
+    Args:
+        monotone: The sign of each feature. A dict needs `in_features` or `feature_names`.
+        hidden: The widths of the hidden layers. With none, the model is linear.
+        out_features: The size of the output's last dimension.
+        in_features: The number of features, if the other arguments do not give it.
+        feature_names: The name of each column.
+        activation: As for `SwitchLinear`. The default is smooth and close to ReLU. With "relu" the
+            model is monotone even under rounding.
+        switch: As for `SwitchLinear`. "output" adds a layer, so that every hidden width has an
+            activation.
+        device: Where the parameters are created.
+        dtype: The dtype of the parameters.
+
+    Attributes:
+        monotone: The signs, as a matrix `[outputs, features]`.
+        towers: One stack of layers for each distinct row of signs.
+
+    Raises:
+        TypeError: If `hidden` is not a sequence of integers.
+        ValueError: If `monotone` does not fit the sizes, or the activation may decrease.
+
+    Example:
+        >>> model = mf.SwitchMLP({"debt": +1}, (32, 32), feature_names=["debt", "age"])
+        >>> low, high = model(torch.tensor([[0.0, 0.5], [1.0, 0.5]]))
+        >>> bool(low <= high)
+        True
     """
 
     def __init__(

@@ -43,48 +43,73 @@ if TYPE_CHECKING:
 
 _FIRST_T = 1e-4  # a learned t until the first step has measured the output's spread
 _EMBEDDING_DECAY = 0.01
-_MOST_UNSTEPPED = 256  # backward passes before the first step; more is hardly an accumulation
-# The first step that counts sets mu from the gradient. Overflows may void several before it, and
-# the host does not ask the device whether they did.
+_MOST_UNSTEPPED = 256  # more backward passes before the first step are hardly an accumulation
+# The first step sets mu from the size of the gradient. GradScaler may skip several steps before that
+# one, and the host does not ask the device whether it did, so the size is measured this many times.
 _MEASURED_STEPS = 32
 
 
 class MonotoneConstraint(ConstraintState):
-    """The Lagrangian term `Σ mu·(mean[t − slope]₊ − alpha·t)`, to be added to the loss.
+    """A term for the loss that makes a model monotone on all but a fraction `alpha` of points.
 
-    A slope is a signed partial times the width of the box in that feature. A probe point
-    violates if its slope is negative, and `mu` and `t` grow until well under `alpha` of the points
-    do. Calling the constraint changes nothing; its backward pass records what `PrimalDual.step`
-    then commits.
+    Each call draws probe points and returns `Σ mu·(mean[t − slope]₊ − alpha·t)`, where a slope is a
+    signed partial times the width of the box in that feature. A probe violates if its slope is
+    negative. `PrimalDual.step` raises the multipliers `mu` and the margins `t` while probes violate,
+    and otherwise lets them fall.
+
+    The constraint holds none of the model's parameters. Its state follows the model to its device,
+    and is float32, or float64 for a float64 model. With no sign other than 0, training is plain
+    training.
 
     Args:
-        model: Any module, or a deterministic callable that treats each sample alone.
-            It is not a submodule.
-        monotone: A sign per feature, a dict from feature to sign, or `[outputs, features]` signs.
-        alpha: The bound on the share of violating points, per constraint and source.
-        bounds: The box, as `(low, high)` or a dict from feature to `(low, high)`. Any other column
-            gets the range seen so far.
-        feature_names: Names for the keys of `monotone` and `bounds`.
-        in_features: Needed if neither the model nor the other arguments tell.
-        out_features: Needed if a model that is no plain MLP has several outputs.
-        sources: Where to probe: the batch's `"rows"`, those rows with constrained features
-            `"moved"` across their range, and uniformly in the `"box"`.
-        n_probes: Points per source and call.
-        t: A fixed margin. By default it is learned, by a rule that is free of units.
-        t_lr: With `t`, learns the margin by `t ← max(t − t_lr·mu·(active share − alpha), first t)`.
-        dual_lr: Selects `mu ← [mu + dual_lr·(hinge − alpha·t)]₊`. By default it is free of units.
+        model: A module, or a deterministic callable that treats each sample alone.
+        monotone: The sign of each feature.
+        alpha: The largest fraction of probes that may violate, for each constraint and source. It
+            lies in [0, 1).
+        bounds: The box in which the signs should hold: `(low, high)`, each a number or one per
+            feature, or a dict from feature to `(low, high)`. Any other column gets the range that
+            has been seen so far.
+        feature_names: The name of each column, for the keys of `monotone` and `bounds`, and for the
+            labels of a pandas `Series` in either.
+        in_features: The number of features. It is needed if the model is not fused and no other
+            argument gives it.
+        out_features: The number of outputs. It is needed if such a model has several and `monotone`
+            is not a matrix.
+        sources: Where to probe. "rows" are those of the batch, "moved" are such rows with
+            constrained features moved across their range, and "box" is uniform in the box.
+        n_probes: The number of points per source and call.
+        t: A fixed, positive margin. By default the margin is learned.
+        t_lr: Together with `t`, learns the margin by the paper's rule,
+            `t ← max(t − t_lr·mu·(active fraction − alpha), first t)`.
+        dual_lr: Steps `mu` by the paper's rule, `mu ← [mu + dual_lr·(hinge − alpha·t)]₊`. The default
+            rule needs no rate.
         box_decay: The fraction by which the range of each free column shrinks toward the batch's,
-            per step. By default 0.01 for a batch that requires grad, as an embedding does, else 0.
-        seed: For the probes, which also depend on the step and on the batch.
+            per step. The default is 0.01 for a batch that requires grad, as an embedding does, and
+            otherwise 0.
+        seed: Seeds the probes, which also depend on the step and on the batch. The global generator
+            is not used.
         process_group: The ranks that keep this constraint identical, or False for none. By default
             they are those over which DDP or FSDP2 trains the model, if either does.
 
     Attributes:
         mu: The multipliers, `[sources, constraints]`.
         t: The margins, `[sources, constraints]`.
-        violation_rate: The share of probes that violated over about the last ten steps,
-            `[sources, constraints]`.
+        violation_rate: The fraction of probes that violated over about the last ten steps,
+            `[sources, constraints]`. Log it, and choose checkpoints by it.
         box: The low and the high end of each column, `[2, features]`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If an argument is out of range or does not fit the model, or if the number of
+            features cannot be inferred.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 1))
+        >>> constraint = mf.MonotoneConstraint(model, {0: +1, 3: -1})
+        >>> x, y = torch.rand(128, 4), torch.rand(128, 1)
+        >>> loss = nn.functional.mse_loss(model(x), y) + constraint(x)
+        >>> constraint.violation_rate.shape
+        torch.Size([3, 2])
     """
 
     model: Model
@@ -149,10 +174,16 @@ class MonotoneConstraint(ConstraintState):
             ddp.OLDER_WRAPPERS.watch()
 
     def forward(self, x: Tensor, probes: Tensor | None = None) -> Tensor:
-        """The term for the batch `x`, which is detached.
+        """Returns the scalar to add to the loss. Only its backward pass changes any state.
 
-        `probes` replaces the drawn points: `[points, features]` for every source alike, or
-        `[sources, points, features]`. For a model of series, each point is a whole series.
+        Args:
+            x: The batch, in the shape in which the model takes it. It is detached.
+            probes: Points to use in place of the drawn ones: `[points, features]` for every source
+                alike, or `[sources, points, features]`. For a model of series, each point is a
+                whole series.
+
+        Raises:
+            ValueError: If `x` does not fit the model, or the model mixes the samples of a batch.
         """
         if not is_compiling() and self._awaits_first_step:
             self._warn_if_never_stepped()
@@ -219,7 +250,7 @@ class MonotoneConstraint(ConstraintState):
         )
 
     def _kept_scale(self) -> Tensor:
-        """`output_scale` of the outputs that have a constraint, which are all that kernels see."""
+        """Returns `output_scale` for the constrained outputs, which are all that the ops see."""
         state: dict[str, Any] = self._buffers
         scale, kept = state["output_scale"], self._index.outputs
         return scale if kept is None else scale.index_select(1, kept)
@@ -235,7 +266,11 @@ class MonotoneConstraint(ConstraintState):
             )
 
     def _zero_loss(self, network: Network | None, x: Tensor) -> Tensor:
-        """A zero loss. On an empty batch it still makes this rank join the gradient reduction."""
+        """Returns a zero loss for a call that has nothing to probe.
+
+        In distributed training it depends on every parameter, so that a rank with an empty batch still
+        joins the gradient reduction.
+        """
         self.accumulator.called_on_empty_batch = True
         trained: Sequence[Tensor | None] = ()
         if network is not None:
@@ -254,14 +289,14 @@ class MonotoneConstraint(ConstraintState):
         return ddp.averaged(self.model, zero_of([x, *trained]).to(self.mu.dtype))
 
     def step(self, found_inf: Tensor | None = None) -> bool:
-        """Commits this rank's backward passes since the last step; says whether there were any."""
+        """Takes the dual step on this rank alone, and returns whether there was a pass to use."""
         recorded = self.accumulator.finalize()
         self.measure_loss_scale([])
         self.commit(found_inf)
         return recorded or not self.requirements
 
     def measure_loss_scale(self, param_groups: list[dict[str, Any]]) -> None:
-        """During the first steps, puts the size of the gradient in the finalized accumulator."""
+        """During the first steps, adds the size of the task's gradient to the accumulator."""
         if self._steps_to_measure and self.requirements and not self._dual_lr:
             self._steps_to_measure -= 1
             own = self.model.parameters() if isinstance(self.model, nn.Module) else ()

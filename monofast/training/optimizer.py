@@ -25,7 +25,7 @@ _SET_BY_GRAD_SCALER = ("grad_scale", "found_inf")
 
 
 def _of_inner(name: str) -> Any:
-    """A property, since an alias goes stale when the wrapped optimizer loads a state."""
+    """Returns a property, since an alias goes stale when the wrapped optimizer loads a state."""
     return property(
         lambda self: getattr(self.optimizer, name),
         lambda self, value: setattr(self.optimizer, name, value),
@@ -33,14 +33,36 @@ def _of_inner(name: str) -> Any:
 
 
 class PrimalDual(Optimizer):
-    """Steps `optimizer`, and then `t` and `mu` of each constraint.
+    """An optimizer that steps another one, and then `mu`, `t` and the box of each constraint.
 
-    The dual step uses the forward passes that have been backpropagated since the last step, so it
-    costs no second pass; several are averaged with the weights that they had in the loss. Under DDP
-    and FSDP2 so are the ranks', by one collective.
+    The dual step uses the backward passes since the last step, so it costs no second pass. Several
+    passes are averaged with the weights that they had in the loss, and under DDP and FSDP2 so are
+    those of the ranks. Everything else, such as `param_groups`, is the wrapped optimizer's.
 
-    A hook registered here surrounds both steps, or sees the whole state dict. A hook registered on
-    the wrapped optimizer surrounds only that optimizer's part.
+    A hook that is registered here surrounds both steps, or sees the whole state dict. A hook on the
+    wrapped optimizer surrounds only that optimizer's part.
+
+    Args:
+        optimizer: Any `torch.optim.Optimizer`, which steps the weights.
+        *constraints: The `MonotoneConstraint`s whose terms are in the loss.
+
+    Attributes:
+        optimizer: The wrapped optimizer.
+        constraints: The constraints.
+
+    Raises:
+        TypeError: If an argument has the wrong type, or `optimizer` is a `PrimalDual` already.
+        ValueError: If a constraint is given twice.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(4, 32), nn.ReLU(), nn.Linear(32, 1))
+        >>> constraint = mf.MonotoneConstraint(model, {0: +1})
+        >>> optimizer = mf.PrimalDual(torch.optim.Adam(model.parameters()), constraint)
+        >>> x, y = torch.rand(128, 4), torch.rand(128, 1)
+        >>> for _ in range(10):
+        ...     optimizer.zero_grad()
+        ...     (nn.functional.mse_loss(model(x), y) + constraint(x)).backward()
+        ...     optimizer.step()
     """
 
     param_groups = _of_inner("param_groups")
@@ -87,11 +109,12 @@ class PrimalDual(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """If this is false, `GradScaler.step` skips a step by not calling `step`.
+        """Tells `GradScaler` whether `step` handles an overflow itself.
 
-        Its question is the only sign that a step may be skipped, whose passes must then not count
-        toward the next one. Any other reader changes nothing. Answering True for every optimizer
-        would spare this, but Lightning then refuses to clip gradients.
+        If it does not, `GradScaler` skips a step by not calling `step`. Its reading this property is
+        then the only sign of a step whose passes must not count toward the next one, so they are
+        stashed. Any other reader changes nothing. Returning True for every optimizer would avoid
+        this, but Lightning then refuses to clip gradients.
         """
         supported = getattr(self.optimizer, "_step_supports_amp_scaling", False)
         if not supported and isinstance(sys._getframe(1).f_locals.get("self"), GradScaler):
@@ -103,7 +126,16 @@ class PrimalDual(Optimizer):
             constraint.accumulator.stash()
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the wrapped optimizer's step, with all the arguments, and then the dual step."""
+        """Takes the wrapped optimizer's step, with all the arguments, and then the dual step.
+
+        It warns if a constraint has had no backward pass since the last step.
+
+        Returns:
+            What the wrapped optimizer's step returns.
+
+        Raises:
+            RuntimeError: If nothing trains a constraint's model, or DDP's ranks have drifted apart.
+        """
         args = (self, *args)  # as torch shows them to hooks
         for pre_hook in self._optimizer_step_pre_hooks.values():
             args, kwargs = pre_hook(self, args, kwargs) or (args, kwargs)
@@ -132,7 +164,7 @@ class PrimalDual(Optimizer):
                 del inner.__dict__[name]
 
     def _last_counts(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """`closure`, of whose evaluations only the last one reaches the dual step."""
+        """Wraps `closure` so that only its last evaluation reaches the dual step."""
         evaluated = False
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
@@ -195,7 +227,7 @@ class PrimalDual(Optimizer):
         self.optimizer.add_param_group(param_group)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """The wrapped optimizer's state, with the constraints' in its first parameter group."""
+        """Returns the wrapped optimizer's state, with the constraints' in its first group."""
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
         saved = [dict(constraint.state_dict()) for constraint in self.constraints]
@@ -213,7 +245,11 @@ class PrimalDual(Optimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """Loads everything, or raises and loads nothing."""
+        """Loads the state of the wrapped optimizer and of the constraints.
+
+        Raises:
+            ValueError: If the state is for other constraints. Nothing is loaded then.
+        """
         state_dict = state_dict.copy()
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict

@@ -1,6 +1,5 @@
 """Draws a constraint's probe points, or checks those that the user gives."""
 
-
 import torch
 from torch import Tensor
 

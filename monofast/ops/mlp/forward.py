@@ -20,7 +20,27 @@ def fused_mlp(
     *,
     slopes: float | Sequence[float] = 0.0,
 ) -> Tensor:
-    """Linear layers with ReLU, or LeakyReLU of these `slopes`, between them."""
+    """Applies linear layers with ReLU or LeakyReLU between them, as `FusedMLP` does.
+
+    Args:
+        x: The input, `[..., features]`.
+        weights: The `[out, in]` matrix of each layer.
+        biases: A vector or None for each layer, or None for all.
+        slopes: The negative slope of the hidden activations, as one number or one per hidden
+            layer. 0 is ReLU, and 1 is no activation.
+
+    Returns:
+        The output, `[..., outputs]`.
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or the dtypes differ.
+        ValueError: If the shapes or the devices do not fit each other.
+
+    Example:
+        >>> weights = [torch.randn(8, 4), torch.randn(1, 8)]
+        >>> mf.ops.fused_mlp(torch.rand(5, 4), weights).shape
+        torch.Size([5, 1])
+    """
     return network_output(Network.of_arguments(weights, biases, slopes), x)
 
 

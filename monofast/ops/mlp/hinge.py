@@ -28,7 +28,29 @@ def monotone_hinge(
     *,
     slopes: float | Sequence[float] = 0.0,
 ) -> Tensor:
-    """`monofast.monotone_hinge` on raw weights; `slopes` are the hidden activations' leaks."""
+    """Computes `monofast.monotone_hinge` of the MLP that has these weights.
+
+    Args:
+        x: The input, `[..., features]`.
+        weights: The `[out, in]` matrix of each layer.
+        biases: A vector or None for each layer, or None for all.
+        monotone: The sign of each feature.
+        t: The margin: a number, or one value per constraint.
+        slopes: The negative slope of the hidden activations, as one number or one per hidden
+            layer. 0 is ReLU, and 1 is no activation.
+
+    Returns:
+        The mean hinge of each constraint.
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or the dtypes differ.
+        ValueError: If the shapes or the devices do not fit each other.
+
+    Example:
+        >>> weights = [torch.randn(8, 4), torch.randn(1, 8)]
+        >>> mf.ops.monotone_hinge(torch.rand(5, 4), weights, None, {0: +1, 3: -1}).shape
+        torch.Size([2])
+    """
     return network_hinge(Network.of_arguments(weights, biases, slopes), x, monotone, t)
 
 

@@ -22,7 +22,28 @@ def input_partials(
     *,
     slopes: float | Sequence[float] = 0.0,
 ) -> Tensor:
-    """`monofast.input_partials` on raw weights; `slopes` are the hidden activations' leaks."""
+    """Computes `monofast.input_partials` of the MLP that has these weights.
+
+    Args:
+        x: The input, `[..., features]`.
+        weights: The `[out, in]` matrix of each layer.
+        biases: A vector or None for each layer, or None for all.
+        features: The columns to differentiate in. The default is all of them.
+        slopes: The negative slope of the hidden activations, as one number or one per hidden
+            layer. 0 is ReLU, and 1 is no activation.
+
+    Returns:
+        The partials, `[..., outputs, features]`.
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or the dtypes differ.
+        ValueError: If the shapes or the devices do not fit each other.
+
+    Example:
+        >>> weights = [torch.randn(8, 4), torch.randn(1, 8)]
+        >>> mf.ops.input_partials(torch.rand(5, 4), weights, features=[2]).shape
+        torch.Size([5, 1, 1])
+    """
     check_floating(x, "x")
     network = Network.of_arguments(weights, biases, slopes)
     return network_partials(network, x, select_features(features, x.shape[-1]))

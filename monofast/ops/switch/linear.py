@@ -17,14 +17,31 @@ def switch_linear(
     activation: str | nn.Module | Activation = "relu",
     switch: str = "input",
 ) -> Tensor:
-    """A layer that never decreases in any input, whatever the signs of its weights.
+    """Applies a layer that never decreases in any input, whatever the signs of its weights.
 
-    With `W⁻` the negative entries of `weight` (`[out, in]`) and `W⁺` the others:
+    With `W⁻` the negative entries of `weight` and `W⁺` the others, a switch on the input computes
+    `W⁺σ(x) + W⁻σ(−x) + b`, and one on the output `σ(W⁺x + b) − σ(W⁻x + b)`. With the identity, both
+    mean `|W|x + b`. The function is also available as `monofast.ops.switch_linear`.
 
-        switch="input"    W⁺σ(x) + W⁻σ(−x) + b
-        switch="output"   σ(W⁺x + b) − σ(W⁻x + b)
+    Args:
+        x: The input, `[..., in_features]`.
+        weight: The matrix, `[out_features, in_features]`.
+        bias: The vector `b`, or None.
+        activation: σ, as a torch module or as one of the names "identity", "relu", "leaky_relu",
+            "elu", "celu", "selu", "softplus", "tanh" and "sigmoid".
+        switch: Which side is activated, "input" or "output".
 
-    `activation` is σ, by name or as the torch module. With "identity" both mean `|W|x + b`.
+    Returns:
+        The output, `[..., out_features]`.
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or the dtypes differ.
+        ValueError: If the shapes do not fit, or the activation may decrease, as GELU does.
+
+    Example:
+        >>> weight = torch.tensor([[2.0, -3.0]])
+        >>> mf.switch_linear(torch.tensor([[-1.0, -1.0], [1.0, 1.0]]), weight).tolist()
+        [[-3.0], [2.0]]
     """
     activation = read_activation(activation)
     side = read_side(switch, activation)
