@@ -163,8 +163,8 @@ def which_path(model: Model, x: Tensor | None = None) -> ExecutionPath:
     """Says how the partials of a model are computed, and why.
 
     A model is fused only if it provably is a chain of `Linear`, `ReLU`, `LeakyReLU`, `Dropout` and
-    `Identity`, in `Sequential`s or `FusedMLP`s: exact types, no hooks and no replaced `forward`. DDP,
-    FSDP2 and `torch.compile` around it do not matter. Any other model gets the same answer from
+    `Identity`, in `Sequential`s or `FusedMLP`s: exact types, no hooks and no replaced `forward`.
+    DDP, FSDP2 and `torch.compile` around it do not matter. Other models get the same answer from
     autograd. That costs one backward pass for each constrained output, and training then needs
     layers that PyTorch can differentiate twice, which `Hardsigmoid` is not.
 

@@ -44,18 +44,18 @@ if TYPE_CHECKING:
 _FIRST_T = 1e-4  # a learned t until the first step has measured the output's spread
 _EMBEDDING_DECAY = 0.01
 _MOST_UNSTEPPED = 256  # more backward passes before the first step are hardly an accumulation
-# The first step sets mu from the size of the gradient. GradScaler may skip several steps before that
-# one, and the host does not ask the device whether it did, so the size is measured this many times.
+# The first step sets mu from the size of the gradient. GradScaler may skip several steps before it,
+# and the host does not ask the device whether it did, so the size is measured this many times.
 _MEASURED_STEPS = 32
 
 
 class MonotoneConstraint(ConstraintState):
-    """A term for the loss that makes a model monotone on all but a fraction `alpha` of points.
+    """A loss term that makes a model monotone on all but a fraction `alpha` of points.
 
     Each call draws probe points and returns `Σ mu·(mean[t − slope]₊ − alpha·t)`, where a slope is a
     signed partial times the width of the box in that feature. A probe violates if its slope is
-    negative. `PrimalDual.step` raises the multipliers `mu` and the margins `t` while probes violate,
-    and otherwise lets them fall.
+    negative. `PrimalDual.step` raises the multipliers `mu` and the margins `t` while probes
+    violate, and otherwise lets them fall.
 
     The constraint holds none of the model's parameters. Its state follows the model to its device,
     and is float32, or float64 for a float64 model. With no sign other than 0, training is plain
@@ -81,8 +81,8 @@ class MonotoneConstraint(ConstraintState):
         t: A fixed, positive margin. By default the margin is learned.
         t_lr: Together with `t`, learns the margin by the paper's rule,
             `t ← max(t − t_lr·mu·(active fraction − alpha), first t)`.
-        dual_lr: Steps `mu` by the paper's rule, `mu ← [mu + dual_lr·(hinge − alpha·t)]₊`. The default
-            rule needs no rate.
+        dual_lr: Steps `mu` by the paper's rule, `mu ← [mu + dual_lr·(hinge − alpha·t)]₊`. The
+            default rule needs no rate.
         box_decay: The fraction by which the range of each free column shrinks toward the batch's,
             per step. The default is 0.01 for a batch that requires grad, as an embedding does, and
             otherwise 0.
@@ -268,8 +268,8 @@ class MonotoneConstraint(ConstraintState):
     def _zero_loss(self, network: Network | None, x: Tensor) -> Tensor:
         """Returns a zero loss for a call that has nothing to probe.
 
-        In distributed training it depends on every parameter, so that a rank with an empty batch still
-        joins the gradient reduction.
+        In distributed training it depends on every parameter, so that a rank with an empty batch
+        still joins the gradient reduction.
         """
         self.accumulator.called_on_empty_batch = True
         trained: Sequence[Tensor | None] = ()

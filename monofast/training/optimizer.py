@@ -111,9 +111,9 @@ class PrimalDual(Optimizer):
     def _step_supports_amp_scaling(self) -> bool:
         """Tells `GradScaler` whether `step` handles an overflow itself.
 
-        If it does not, `GradScaler` skips a step by not calling `step`. Its reading this property is
-        then the only sign of a step whose passes must not count toward the next one, so they are
-        stashed. Any other reader changes nothing. Returning True for every optimizer would avoid
+        If it does not, `GradScaler` skips a step by not calling `step`. Its reading this property
+        is then the only sign of a step whose passes must not count toward the next one, so they
+        are stashed. Any other reader changes nothing. Returning True for every optimizer would avoid
         this, but Lightning then refuses to clip gradients.
         """
         supported = getattr(self.optimizer, "_step_supports_amp_scaling", False)
