@@ -79,7 +79,7 @@ class ConstraintIndex(NamedTuple):
 def read_index(
     monotone: Monotone, x: Tensor, widths: Sequence[int], feature_names: Sequence[Any] | None = None
 ) -> ConstraintIndex:
-    """The index for the argument `monotone` on the rows `x` and a network of these widths."""
+    """Returns the index for the argument `monotone` on the rows `x` and a network of these widths."""
     inputs, outputs = widths[0], widths[-1]
     key = None
     if not backend.is_traced() and (signs := _signs_key(monotone)) is not None:
@@ -102,7 +102,7 @@ def read_index(
 
 
 def _signs_key(monotone: Any) -> Hashable | None:
-    """A value that is equal only for arguments that state the same signs, or None if unsure."""
+    """Returns a key that is equal only for arguments with the same signs, or None if unsure."""
     kind = type(monotone)
     if kind is dict:
         return (*monotone, *monotone.values())

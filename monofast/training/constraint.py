@@ -47,6 +47,8 @@ _MOST_UNSTEPPED = 256  # more backward passes before the first step are hardly a
 # The first step sets mu from the size of the gradient. GradScaler may skip several steps before it,
 # and the host does not ask the device whether it did, so the size is measured this many times.
 _MEASURED_STEPS = 32
+# These attributes are built again on loading, so that a pickle names no class that may change.
+_DERIVED = ("accumulator", "_index", "_exact", "_free", "_outputs", "_source_names", "_key")
 
 
 class MonotoneConstraint(ConstraintState):
@@ -347,16 +349,8 @@ class MonotoneConstraint(ConstraintState):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        for derived in (
-            "accumulator",
-            "_index",
-            "_exact",
-            "_free",
-            "_outputs",
-            "_source_names",
-            "_key",
-        ):
-            del state[derived]  # so that a pickle names no class that may change
+        for name in _DERIVED:
+            del state[name]
         if self.process_group is not False:  # a group belongs to its process
             state["process_group"] = None
         return state

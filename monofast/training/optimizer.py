@@ -113,8 +113,8 @@ class PrimalDual(Optimizer):
 
         If it does not, `GradScaler` skips a step by not calling `step`. Its reading this property
         is then the only sign of a step whose passes must not count toward the next one, so they
-        are stashed. Any other reader changes nothing. Returning True for every optimizer would avoid
-        this, but Lightning then refuses to clip gradients.
+        are stashed. Any other reader changes nothing. Returning True for every optimizer would
+        avoid this, but Lightning then refuses to clip gradients.
         """
         supported = getattr(self.optimizer, "_step_supports_amp_scaling", False)
         if not supported and isinstance(sys._getframe(1).f_locals.get("self"), GradScaler):

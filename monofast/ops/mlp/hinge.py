@@ -90,12 +90,12 @@ def _by_reference(network: Network, x: Tensor, index: ConstraintIndex, t: Tensor
 
 
 def read_margin(t: Margin, index: ConstraintIndex) -> Tensor:
-    """The argument `t` as one value per constraint."""
+    """Returns the argument `t` as one value per constraint."""
     signs = index.signs
     if isinstance(t, (int, float)):
         if not -math.inf < t < math.inf:
             raise ValueError(f"t must be finite, got {t}")
-        # Looking a value up beats filling a few, but a new one would cost a copy to a device.
+        # A cached tensor is quicker than a new one, but on a GPU each new `t` would cost a copy.
         if signs.is_cpu and index.n_constraints <= _FEW_MARGINS:
             return backend.constant((t,) * index.n_constraints, signs.dtype, signs.device)
         return torch.full_like(signs, t)

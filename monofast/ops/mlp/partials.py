@@ -54,7 +54,7 @@ def network_partials(network: Network, x: Tensor, features: Sequence[int]) -> Te
     rows, widths = network.penalty_rows(x)
     if backend.is_traced():
         columns, repeats, is_all = _columns(features, widths[0], x.device)
-    else:  # a long list takes longer to go through than a small kernel runs
+    else:  # going through a long list takes longer than a small kernel does
         features = features if type(features) is range else tuple(features)
         columns, repeats, is_all = _remembered_columns(features, widths[0], x.device)
     parameters, activations = network.parameters, network.activations
@@ -72,7 +72,10 @@ def network_partials(network: Network, x: Tensor, features: Sequence[int]) -> Te
 def _columns(
     features: Sequence[int], inputs: int, device: torch.device
 ) -> tuple[Tensor, Tensor | None, bool]:
-    """The distinct columns; each feature's place in them, if any repeats; whether they are all."""
+    """Returns the distinct columns, where each feature lies in them, and whether they are all.
+
+    The second is None unless a feature is listed twice.
+    """
     places = {feature: i for i, feature in enumerate(dict.fromkeys(features))}
     distinct, repeats = tuple(places), None
     if len(distinct) < len(features):

@@ -40,7 +40,7 @@ def jacobian(network: Network, x: Tensor, features: Tensor | None) -> tuple[Tens
     is None for all columns.
     """
     traced = backend.is_traced()
-    # Like the CPU kernels, and so with the same masks. Sums in bfloat16 can be several percent off.
+    # Half precision is widened as in the CPU kernels, since sums in bfloat16 can be percents off.
     if x.is_cpu and x.dtype.itemsize == 2:
         network, x = network.to(acc_dtype(x.dtype)), x.to(acc_dtype(x.dtype))
     with full_precision(x):
@@ -56,7 +56,7 @@ def jacobian(network: Network, x: Tensor, features: Tensor | None) -> tuple[Tens
             zero = zero_of(unused) if unused else None
         gates, y, finite = _gates(fixed, fixed_x)
         partials = _sweep(network.weights, gates, features, x.shape[0], zero)
-    return partials if finite else partials + poison(x, y), y
+    return partials if finite else partials + _nan_for_bad_rows(x, y), y
 
 
 def _gates(network: Network, x: Tensor) -> tuple[list[Gate], Tensor, bool]:
@@ -80,7 +80,7 @@ def _sweep(
     rows: int,
     zero: Tensor | None,
 ) -> Tensor:
-    """The product of the weights and the gates' derivatives, plus `zero`."""
+    """Returns the product of the weights and the gates' derivatives, plus `zero`."""
     links, inputs = [*weights], weights[0].shape[1]
     n_features = inputs if features is None else features.shape[0]
     from_outputs = links[-1].shape[0] <= n_features  # whichever end needs fewer sweeps
@@ -98,7 +98,7 @@ def _sweep(
 
 
 def excess(partials: Tensor, index: ConstraintIndex, signed_width: Tensor, t: Tensor) -> Tensor:
-    """`[t − slope]₊` as `[rows, constraints]`, or `[groups, rows, ...]` for a matrix `t`."""
+    """Returns `[t − slope]₊` as `[rows, constraints]`. A matrix `t` groups the rows."""
     partials = partials if partials.ndim == 2 else partials.flatten(1)
     if partials.shape[1] != index.n_constraints:
         partials = _columns(partials, index.positions)
@@ -117,7 +117,7 @@ def mean_over_rows(values: Tensor) -> Tensor:
 def hinge(
     partials: Tensor, index: ConstraintIndex, signed_width: Tensor, t: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The mean hinge and the rates, for each row of `t` and its group of rows.
+    """Returns the mean hinge and the rates, for each row of `t` and its group of rows.
 
     The rates are `[2, *t.shape]`: the fraction of rows whose hinge is active, and the fraction
     whose slope is below zero as well.
@@ -129,24 +129,21 @@ def hinge(
 
 
 def surely_finite(tensor: Tensor) -> bool:
-    """A quick test that spares the ops which spread a NaN. It is false where it cannot be made."""
+    """Whether `tensor` is known to be finite. It is False if asking would stall or break a trace."""
     if not tensor.is_cpu or type(tensor) is not Tensor or backend.is_traced():
         return False
     return math.isfinite(tensor.sum().item())
 
 
-def poison(x: Tensor, y: Tensor) -> Tensor:
-    """`[rows, 1, 1]`: NaN for a row whose input or output is not finite, and 0 for the others.
-
-    Whatever `y` is attached to gets a gradient of zeros from it.
-    """
+def _nan_for_bad_rows(x: Tensor, y: Tensor) -> Tensor:
+    """Returns `[rows, 1, 1]`: NaN for a row whose input or output is not finite, or else 0."""
     # A subtraction, since a compiler may fold a product with zero.
     x = x.detach()
     return ((x - x).sum(1) + (y - y).sum(1))[:, None, None]
 
 
 def zero_of(tensors: Iterable[Tensor | None]) -> Tensor:
-    """A zero that gives each tensor a gradient of zeros; optimizers and DDP treat None apart."""
+    """Returns a zero that gives each tensor a zero gradient, since optimizers and DDP skip None."""
     nothing = [tensor[..., :0].sum() for tensor in tensors if tensor is not None]
     return nothing[0] if len(nothing) == 1 else torch.stack(nothing).sum()
 
@@ -159,7 +156,7 @@ def full_precision(x: Tensor) -> contextlib.AbstractContextManager[object]:
 
 
 def _columns(tensor: Tensor, columns: Tensor) -> Tensor:
-    """`tensor[..., columns]`. The backward pass of `index_select` would run an op per column."""
+    """Returns `tensor[..., columns]`. `index_select` would run an op per column in backward."""
     return tensor.gather(-1, columns.long().expand(*tensor.shape[:-1], -1))
 
 
