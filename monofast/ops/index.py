@@ -79,7 +79,7 @@ class ConstraintIndex(NamedTuple):
 def read_index(
     monotone: Monotone, x: Tensor, widths: Sequence[int], feature_names: Sequence[Any] | None = None
 ) -> ConstraintIndex:
-    """Returns the index for the argument `monotone` on the rows `x` and a network of these widths."""
+    """Returns the index for `monotone`, on the rows `x` and a network of these widths."""
     inputs, outputs = widths[0], widths[-1]
     key = None
     if not backend.is_traced() and (signs := _signs_key(monotone)) is not None:

@@ -129,7 +129,7 @@ def hinge(
 
 
 def surely_finite(tensor: Tensor) -> bool:
-    """Whether `tensor` is known to be finite. It is False if asking would stall or break a trace."""
+    """Whether `tensor` is known to be finite. It is False on a GPU, and under a trace."""
     if not tensor.is_cpu or type(tensor) is not Tensor or backend.is_traced():
         return False
     return math.isfinite(tensor.sum().item())
