@@ -6,18 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monofast.auditing.evidence import as_input, confirm, counterexample, trace
-from monofast.auditing.examination import Examination
-from monofast.auditing.feed import find_feed
+from monofast.auditing.counterexamples import as_input, confirm, counterexample, trace
+from monofast.auditing.data import Rows
+from monofast.auditing.feature_names import fitted_names
+from monofast.auditing.input_formats import find_feed
+from monofast.auditing.input_space import Space
 from monofast.auditing.layout import choose_layout
-from monofast.auditing.names import fitted_names
+from monofast.auditing.measurements import Measurements
+from monofast.auditing.model_adapter import ModelAdapter
 from monofast.auditing.precision import SINGLE
 from monofast.auditing.ranges import choose_space
 from monofast.auditing.rates import upper_bound
 from monofast.auditing.report import CONFIDENCE, AuditReport
-from monofast.auditing.response import Response
-from monofast.auditing.rows import Rows
-from monofast.auditing.space import Space
 from monofast.auditing.targets import read_targets
 from monofast.fallback.eval_mode import eval_mode
 from monofast.spec.box import Bounds
@@ -91,15 +91,15 @@ def audit(
         size, series = batch_size or _batch_size(rows), len(rows.row_shape) > 1
         trial = rows.sample(min(size, 7), generator)
         feed = find_feed(model, rows, trial)
-        probe = Response(feed, size, series)
+        probe = ModelAdapter(feed, size, series)
         probe(trial)
         targets = read_targets(monotone, rows, probe.output_shape)
         features = sorted({target.constraint.feature for target in targets})
         space, more = choose_space(rows, features, bounds, continuous, feed.dtypes, size)
-        native = Response(feed, size, series, space)
+        native = ModelAdapter(feed, size, series, space)
         native.constrained = [column for target in targets for column in target.columns.tolist()]
-        examination = Examination(model, native, rows, space, targets, samples, generator)
-        return _report(examination, step, notes + more)
+        measurements = Measurements(model, native, rows, space, targets, samples, generator)
+        return _report(measurements, step, notes + more)
 
 
 def _batch_size(rows: Rows) -> int:
@@ -107,25 +107,27 @@ def _batch_size(rows: Rows) -> int:
     return max(64, min(8192, 65536 // rows.steps, 2**20 // (rows.steps * rows.features)))
 
 
-def _report(exam: Examination, step: float | None, notes: list[str]) -> AuditReport:
+def _report(measurements: Measurements, step: float | None, notes: list[str]) -> AuditReport:
     rows, space, targets, native, noise = (
-        exam.rows,
-        exam.space,
-        exam.targets,
-        exam.native,
-        exam.noise,
+        measurements.rows,
+        measurements.space,
+        measurements.targets,
+        measurements.native,
+        measurements.noise,
     )
-    steps = exam.steps(step)
-    tallies = exam.rates(targets, steps)
-    found = exam.search(tallies)
-    if step is None and (better := exam.steps_over_jumps(found, steps)):
+    steps = measurements.steps(step)
+    tallies = measurements.rates(targets, steps)
+    found = measurements.search(tallies)
+    if step is None and (better := measurements.steps_over_jumps(found, steps)):
         steps |= better
         again = [i for i, target in enumerate(targets) if target.constraint.feature in better]
-        for index, both in zip(again, exam.rates([targets[i] for i in again], steps), strict=True):
+        for index, both in zip(
+            again, measurements.rates([targets[i] for i in again], steps), strict=True
+        ):
             tallies[index] = both
 
     examples, curves = [], []
-    through = exam.pilot_rows[: BRIEF_CURVES if exam.brief else CURVES]
+    through = measurements.pilot_rows[: BRIEF_CURVES if measurements.brief else CURVES]
     for target, pairs in zip(targets, found, strict=True):
         worst = confirm(pairs, target.constraint.sign, native)
         if worst is not None:
@@ -145,13 +147,13 @@ def _report(exam: Examination, step: float | None, notes: list[str]) -> AuditRep
             f"The outputs have half precision, so a drop below about {3 * noise.eps:.1%} of them "
             "passes as rounding."
         )
-    failed = noise.response.non_finite if native.non_finite is None else native.non_finite
+    failed = noise.adapter.non_finite if native.non_finite is None else native.non_finite
     low, high = space.decode(torch.stack([space.low, space.high]))[:, : rows.features]
     return AuditReport(
         constraints=tuple(target.constraint for target in targets),
         feature_names=rows.names,
         rows=rows.count,
-        samples=exam.samples,
+        samples=measurements.samples,
         data_rate=_floats(t.violations / t.tested for t in on_rows),
         box_rate=_floats(t.violations / t.tested for t in on_box),
         data_bound=_floats(upper_bound(t.violations, t.tested, CONFIDENCE) for t in on_rows),

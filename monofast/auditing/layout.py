@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from monofast.auditing.feed import find_feed
+from monofast.auditing.data import Rows, to_float64, uniform
+from monofast.auditing.input_formats import find_feed
+from monofast.auditing.model_adapter import ModelAdapter
 from monofast.auditing.precision import SINGLE, agree, known_eps, suspected_eps
-from monofast.auditing.response import Response
-from monofast.auditing.rows import Rows, to_float64, uniform
 
 PROBE_SERIES = 37
 
 
-def check_rows_alone(response: Response, points: Tensor, eps: float) -> None:
+def check_rows_alone(adapter: ModelAdapter, points: Tensor, eps: float) -> None:
     """Refuses a model whose output for a row depends on chance, or on the rest of its batch."""
-    if _treats_rows_alone(response, points, eps):
+    if _treats_rows_alone(adapter, points, eps):
         return
     reason = "treat each row alone (is dropout or batch norm in training mode?)"
-    if response.series:
+    if adapter.series:
         reason = (
             "treat each row alone. x must be [batch, time, features], so wrap a time-first model "
             "in one that transposes its input and output, or set batch_first=True"
@@ -29,9 +29,9 @@ def check_rows_alone(response: Response, points: Tensor, eps: float) -> None:
     )
 
 
-def _treats_rows_alone(response: Response, points: Tensor, eps: float) -> bool:
-    outputs = response(points)
-    again = torch.cat([response(half) for half in points.chunk(2)])
+def _treats_rows_alone(adapter: ModelAdapter, points: Tensor, eps: float) -> bool:
+    outputs = adapter(points)
+    again = torch.cat([adapter(half) for half in points.chunk(2)])
     if not agree(outputs, again, max(eps, SINGLE)):
         return False
     # A batch of the same size rounds in the same way, so far weaker mixing shows in it.
@@ -41,7 +41,7 @@ def _treats_rows_alone(response: Response, points: Tensor, eps: float) -> bool:
     for kept in (0, 1):
         others = points.clone()
         others[1 - kept :: 2] = points[-kept]
-        if ((response(others) - outputs)[kept::2].abs() > allowed).any():
+        if ((adapter(others) - outputs)[kept::2].abs() > allowed).any():
             return False
     return True
 
@@ -84,11 +84,11 @@ def _compare_layouts(
     """Whether the model is row-wise, and a note if it gives another answer in the other layout."""
     flat = trial.reshape(-1, rows.features)
     try:
-        response = Response(find_feed(model, rows, flat[:batch_size]), batch_size, series=False)
-        by_row = response(flat)
-        row_output = response.output_shape
-        eps = max(known_eps(response, by_row, [0]), suspected_eps(response, flat, by_row))
-        if not _treats_rows_alone(response, flat, eps):
+        adapter = ModelAdapter(find_feed(model, rows, flat[:batch_size]), batch_size, series=False)
+        by_row = adapter(flat)
+        row_output = adapter.output_shape
+        eps = max(known_eps(adapter, by_row, [0]), suspected_eps(adapter, flat, by_row))
+        if not _treats_rows_alone(adapter, flat, eps):
             return False, []
     except Exception:  # it takes no flat rows; if it takes no series either, that error is raised
         return False, []
@@ -146,7 +146,7 @@ def _reads_time_last(model: Any, series: Rows, trial: Tensor) -> bool:
         for module in model.modules() if isinstance(model, nn.Module) else ():
             if isinstance(module, nn.Conv1d):
                 hooks.enter_context(module.register_forward_pre_hook(watch))
-        outputs = Response(feed, len(trial), series=True)(trial)
+        outputs = ModelAdapter(feed, len(trial), series=True)(trial)
     if any(convolved):
         return True
 
@@ -163,6 +163,6 @@ def _on_longer(model: Any, rows: Rows, trial: Tensor, axis: int) -> Tensor | Non
     longer = torch.cat([x, x.roll(1, 0)], axis)
     series.row_shape, values = tuple(longer.shape[1:]), longer.flatten(1)
     try:
-        return Response(find_feed(model, series, values), len(x), series=True)(values)
+        return ModelAdapter(find_feed(model, series, values), len(x), series=True)(values)
     except Exception:
         return None

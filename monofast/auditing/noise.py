@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from monofast.auditing.data import uniform
+from monofast.auditing.input_space import Space
+from monofast.auditing.model_adapter import ModelAdapter, moved
 from monofast.auditing.precision import SINGLE
-from monofast.auditing.response import Response, moved
-from monofast.auditing.rows import uniform
-from monofast.auditing.space import Space
 
 STENCIL = 16
 ROUGHNESS_TO_NOISE = 16.0
@@ -16,7 +16,7 @@ ROUGHNESS_TO_NOISE = 16.0
 CLEAR_CUT = 64.0
 """A drop this many times the usual noise needs no measurement of the noise around it."""
 FLAT = 2 * SINGLE
-"""A slope that moves the output by less than this share of it, over the whole range, is flat."""
+"""A slope that moves the output by less than this fraction of it, over the whole range, is flat."""
 DENSE_LEVELS = 2**16
 """With this many levels in a column, a line along them is short enough to measure noise on."""
 
@@ -50,22 +50,22 @@ class Pairs(NamedTuple):
 
 
 class Noise:
-    """The rounding noise of a response with the spacing `eps`, measured at the `pilot` points."""
+    """The rounding noise of a adapter with the spacing `eps`, measured at the `pilot` points."""
 
     def __init__(
         self,
-        response: Response,
+        adapter: ModelAdapter,
         space: Space,
         eps: float,
         pilot: Tensor,
         generator: torch.Generator,
     ) -> None:
-        self.response, self.space, self.eps, self._generator = response, space, eps, generator
-        fine = torch.tensor([torch.finfo(t).eps <= eps for t in response.feed.dtypes], device="cpu")
+        self.adapter, self.space, self.eps, self._generator = adapter, space, eps, generator
+        fine = torch.tensor([torch.finfo(t).eps <= eps for t in adapter.feed.dtypes], device="cpu")
         self._movable = fine.repeat(len(space.low) // len(fine)) & (space.width > 0)
         self._movable &= ~space.whole | (space.width >= DENSE_LEVELS)
         self._movable[list(space.tables)] = False
-        self.magnitude = response(pilot).abs().nanmedian(0).values.nan_to_num()
+        self.magnitude = adapter(pilot).abs().nanmedian(0).values.nan_to_num()
         roughness = self._roughness(pilot[:128]).nanmedian(0).values.nan_to_num()
         if eps <= SINGLE and not self._movable[space.width > 0].all():
             # No line runs between levels, so their noise is assumed to be a long sum's.
@@ -73,11 +73,11 @@ class Noise:
         self._usual = eps * self.magnitude + ROUGHNESS_TO_NOISE * roughness
 
     def tolerance(
-        self, output: int | Tensor, before: Tensor, after: Tensor, share: Tensor
+        self, output: int | Tensor, before: Tensor, after: Tensor, fraction: Tensor
     ) -> Tensor:
-        """The largest meaningless change between outputs `share` of a feature's range apart."""
+        """The largest meaningless change between outputs `fraction` of a feature's range apart."""
         size = before.abs().maximum(after.abs())
-        flat = FLAT * share * (size + self.magnitude[output])
+        flat = FLAT * fraction * (size + self.magnitude[output])
         return self._usual[output] + 2 * self.eps * size + flat
 
     def exceeds(self, pairs: Pairs) -> Tensor:
@@ -90,7 +90,7 @@ class Noise:
             doubtful = (real & (pairs.drop < CLEAR_CUT * pairs.tolerance)).nonzero().flatten()
             if not len(doubtful) or not self._movable.any():
                 break
-            for index in doubtful.split(max(1, self.response.batch_size // (2 * STENCIL))):
+            for index in doubtful.split(max(1, self.adapter.batch_size // (2 * STENCIL))):
                 some = pairs.take(index)
                 roughness = self._roughness(moved(some.points, some.column, some.ends))
                 roughness = of_output(roughness.unflatten(0, (-1, 2)), some.output).amax(1)
@@ -123,7 +123,7 @@ class Noise:
             points.minimum(low)[:, None], points.maximum(high)[:, None]
         )
         lines = lines.where(self._movable, points[:, None])
-        outputs = self.response(lines.flatten(0, 1)).unflatten(0, lines.shape[:2])
+        outputs = self.adapter(lines.flatten(0, 1)).unflatten(0, lines.shape[:2])
         chord = outputs[:, :-2].lerp(outputs[:, 2:], gaps[:, 1:-1] / (gaps[:, 1:-1] + gaps[:, 2:]))
         return (outputs[:, 1:-1] - chord).abs().nanmedian(1).values
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from monofast.auditing.response import Response
-from monofast.auditing.space import Space
+from monofast.auditing.input_space import Space
+from monofast.auditing.model_adapter import ModelAdapter
 from monofast.auditing.targets import Target
 
 SINGLE = torch.finfo(torch.float32).eps
@@ -30,19 +30,19 @@ _PRODUCTS = {
 }
 
 
-def known_eps(response: Response, outputs: Tensor, features: list[int]) -> float:
+def known_eps(adapter: ModelAdapter, outputs: Tensor, features: list[int]) -> float:
     """The spacing of the narrowest type that `features` go in as, or the outputs come out as."""
-    dtypes = [response.output_dtype, *(response.feed.dtypes[feature] for feature in features)]
+    dtypes = [adapter.output_dtype, *(adapter.feed.dtypes[feature] for feature in features)]
     if _were_rounded_to(torch.float32, outputs):
         dtypes.append(torch.float32)
     return max(torch.finfo(dtype).eps for dtype in dtypes)
 
 
-def suspected_eps(response: Response, points: Tensor, outputs: Tensor) -> float:
+def suspected_eps(adapter: ModelAdapter, points: Tensor, outputs: Tensor) -> float:
     """The spacing of a reduced precision that the model seems to use inside, or 0."""
     products = _Products()
     with contextlib.suppress(Exception), products:  # a compiled model may refuse to be watched
-        response(points[:8])
+        adapter(points[:8])
     halves = (torch.bfloat16, torch.float16)
     used = [t for t in halves if t in products.dtypes or _were_rounded_to(t, outputs)]
     return max([0, *map(product_eps, set(products.dtypes)), *(torch.finfo(t).eps for t in used)])
@@ -87,7 +87,7 @@ def _were_rounded_to(dtype: torch.dtype, outputs: Tensor) -> bool:
 
 
 def drops_like_rounding(
-    response: Response, space: Space, targets: list[Target], points: Tensor, eps: float
+    adapter: ModelAdapter, space: Space, targets: list[Target], points: Tensor, eps: float
 ) -> bool:
     """Whether the outputs' drops along the features are scattered, as those of rounding are.
 
@@ -104,13 +104,13 @@ def drops_like_rounding(
         low, high = space.low[column].item(), space.high[column].item()
         grid = torch.linspace(low, high, CELLS + 1, dtype=torch.float64, device="cpu")
         grid = space.round_column(grid, column).unique()
-        values = response.along(points, column, grid.expand(len(points), -1))[:, :, output]
+        values = adapter.along(points, column, grid.expand(len(points), -1))[:, :, output]
         drops = falls(values, target)
         places = int(drops.any(0).sum())
         if len(grid) > CELLS:  # the slope makes up for small drops over so long a cell
             fine = torch.linspace(low, high, len(points) * CELLS, dtype=torch.float64, device="cpu")
             fine = space.round_column(fine, column).view(len(points), CELLS)
-            close = response.along(points, column, fine)[:, :, output]
+            close = adapter.along(points, column, fine)[:, :, output]
             places = max(places, int(falls(close, target).sum()))
         for cell in (drops.double().mean(0) > 0.9).nonzero().flatten().tolist():
             # A drop that comes whatever the output's last digits are is a rule's.

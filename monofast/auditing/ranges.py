@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from monofast.auditing.column_stats import Survey, one_hot_groups, survey
 from monofast.auditing.columns import Column
-from monofast.auditing.rows import Rows
-from monofast.auditing.space import Space
-from monofast.auditing.survey import Survey, one_hot_groups, survey
+from monofast.auditing.data import Rows
+from monofast.auditing.input_space import Space
 from monofast.spec.box import Bounds, read_bounds
 from monofast.spec.monotone import columns_by_name, feature_index, select_features
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from monofast.auditing.model_adapter import ModelAdapter
 from monofast.auditing.noise import Noise, Pairs
-from monofast.auditing.response import Response
 from monofast.auditing.steps import step_ends
 from monofast.auditing.targets import Target
 
@@ -47,15 +47,15 @@ class _Move:
         self.ends = step_ends(noise, column, points[:, column], step)
         self.up = self.ends[:, :1] == points[:, column, None]
         other_end = self.ends[:, 1:].where(self.up, self.ends[:, :1])
-        self.there = noise.response.along(points, column, other_end)[:, 0]
+        self.there = noise.adapter.along(points, column, other_end)[:, 0]
 
     def judge(self, target: Target) -> tuple[Pairs, Tensor]:
         """Each point's step at its worst output, and whether that is a violation, as NaN is."""
         noise, outputs, count = self.noise, target.outputs, len(self.points)
         here, there = (y.index_select(1, outputs) for y in (self.here, self.there))
         drop = target.constraint.sign * torch.where(self.up, here - there, there - here)
-        share = self.ends.diff() / noise.space.width[self.column]
-        usual = noise.tolerance(outputs, here, there, share)
+        fraction = self.ends.diff() / noise.space.width[self.column]
+        usual = noise.tolerance(outputs, here, there, fraction)
         output = outputs.expand(count, -1)
         if len(outputs) > 1:  # an output that ignores the step is no lead; NaN counts as largest
             worst = (drop - usual).where(drop != 0, -math.inf).argmax(1, keepdim=True)
@@ -69,7 +69,7 @@ def scan(
     chunks: Iterable[Tensor],
     targets: Sequence[Target],
     steps: dict[int, list[float]],
-    native: Response,
+    native: ModelAdapter,
     noise: Noise,
 ) -> list[Tally]:
     """Counts the points of `chunks` at which any of a feature's `steps` goes the wrong way.
@@ -82,8 +82,8 @@ def scan(
         by_feature[target.constraint.feature].append((target, tally))
     for points in chunks:
         here = native(points)
-        if noise.response is not native:  # an overflow shows in the model's own type only
-            here = noise.response(points).where(here.isfinite(), torch.nan)
+        if noise.adapter is not native:  # an overflow shows in the model's own type only
+            here = noise.adapter(points).where(here.isfinite(), torch.nan)
         for feature, group in by_feature.items():
             columns = group[0][0].columns
             filled = ~points.index_select(1, columns).isnan()

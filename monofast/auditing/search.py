@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from monofast.auditing.data import uniform
 from monofast.auditing.noise import Noise, Pairs, of_output
-from monofast.auditing.rows import uniform
 from monofast.auditing.targets import Target
 
 CELLS = 32
@@ -51,7 +51,7 @@ class Found(NamedTuple):
     pairs: Pairs
     """The pairs whose drop is not noise, worst first."""
     promise: float
-    """How far the lowest slope fell short of the typical one, as a share of it."""
+    """How far the lowest slope fell short of the typical one, as a fraction of it."""
 
 
 def find_kinks(noise: Noise, targets: list[Target], start: Tensor, cells: int) -> Kinks:
@@ -69,7 +69,7 @@ def find_kinks(noise: Noise, targets: list[Target], start: Tensor, cells: int) -
         return space.round(points)
 
     grid = torch.arange(cells + 1, dtype=torch.float64, device="cpu")
-    values = torch.cat([noise.response(at(part)) for part in grid.split(noise.response.batch_size)])
+    values = torch.cat([noise.adapter(at(part)) for part in grid.split(noise.adapter.batch_size)])
     bend = (values.diff(n=2, dim=0).abs() / noise.magnitude.clamp(min=1e-300)).nan_to_num().amax(1)
     return Kinks(at(grid[1 + bend.topk(KINKS).indices]), 2 / cells)
 
@@ -181,8 +181,8 @@ class Search:
 
     def _sweep(self, lines: Lines, spans: Tensor) -> tuple[Pairs, Tensor, Tensor]:
         """The best pair of each segment, its grid, and an upper bound on each cell's slope."""
-        shares = torch.linspace(0, 1, CELLS + 1, dtype=torch.float64, device="cpu")
-        grid = spans[:, :1].lerp(spans[:, 1:], shares)
+        fractions = torch.linspace(0, 1, CELLS + 1, dtype=torch.float64, device="cpu")
+        grid = spans[:, :1].lerp(spans[:, 1:], fractions)
         positions = self.space.round_column(grid.clamp(self.low, self.high), self.feature)
         lines, values = self._signed(lines, positions)
         gaps, before, after = positions.diff(), values[:, :-1], values[:, 1:]
@@ -238,19 +238,19 @@ class Search:
 
     def _pairs(self, lines: Lines, ends: Tensor, values: Tensor) -> Pairs:
         before, after = values.unbind(1)
-        share = (ends[:, 1] - ends[:, 0]) / self.width
-        tolerance = self.noise.tolerance(lines.output, before, after, share)
-        return Pairs(*lines, ends, (before - after).where(share > 0, torch.nan), tolerance)
+        fraction = (ends[:, 1] - ends[:, 0]) / self.width
+        tolerance = self.noise.tolerance(lines.output, before, after, fraction)
+        return Pairs(*lines, ends, (before - after).where(fraction > 0, torch.nan), tolerance)
 
     def _signed(self, lines: Lines, positions: Tensor) -> tuple[Lines, Tensor]:
         """The watched output, times the sign. A line turns to another step's output that drops."""
-        values = self.sign * self.noise.response.along(lines.points, lines.column, positions)
+        values = self.sign * self.noise.adapter.along(lines.points, lines.column, positions)
         outputs = self.target.outputs
         if len(outputs) > 1:
             own = values[:, :, outputs]
             peak = own.cummax(1).values
-            share = (positions[:, -1:] - positions[:, :1])[..., None] / self.width
-            excess = peak - own - self.noise.tolerance(outputs, peak, own, share)
+            fraction = (positions[:, -1:] - positions[:, :1])[..., None] / self.width
+            excess = peak - own - self.noise.tolerance(outputs, peak, own, fraction)
             most, step = excess.nan_to_num().amax(1).max(1)
             lines = lines._replace(output=outputs[step].where(most > 0, lines.output))
         return lines, of_output(values, lines.output)

@@ -9,7 +9,7 @@ from monofast.auditing.noise import Noise, Pairs, of_output
 from monofast.auditing.targets import Target
 
 CROWDED = 1 / 32
-"""If the middle half of the rows spans less than this share of a range, it has a heavy tail."""
+"""If the middle half of the rows spans less than this fraction of a range, it has a heavy tail."""
 SINGLE_STEP_LEVELS = 128
 """A feature with more levels than this also takes the step of a continuous one."""
 JUMP_CELLS, JUMP_ZOOMS, JUMP_LINES = 16, 5, 16
@@ -24,8 +24,8 @@ class Steps(NamedTuple):
     """Whether the first step was chosen to cross the output's jumps."""
 
 
-def given_steps(noise: Noise, feature: int, share: float) -> Steps:
-    step = _on_levels(noise, feature, share * noise.space.width[feature].item())
+def given_steps(noise: Noise, feature: int, fraction: float) -> Steps:
+    step = _on_levels(noise, feature, fraction * noise.space.width[feature].item())
     return Steps([step], [step])
 
 
@@ -45,8 +45,8 @@ def default_steps(noise: Noise, target: Target, pilot: Tensor, observed: Tensor)
         step = _on_levels(noise, feature, min(width, longer))
     on_rows = [step, *next_level]
     if len(observed):  # where a few outliers set the range, a shorter step suits the other rows
-        share = (observed.quantile(0.75) - observed.quantile(0.25)).item() / width
-        on_rows += [_on_levels(noise, feature, step * share)] if 0 < share < CROWDED else []
+        fraction = (observed.quantile(0.75) - observed.quantile(0.25)).item() / width
+        on_rows += [_on_levels(noise, feature, step * fraction)] if 0 < fraction < CROWDED else []
     return Steps(_distinct([step, *next_level]), _distinct(on_rows), jumps)
 
 
@@ -64,14 +64,14 @@ def _moves_in_jumps(noise: Noise, column: int, pilot: Tensor, step: float) -> bo
     ends = step_ends(noise, column, pilot[:, column], _on_levels(noise, column, step / 2) * 2)
     middle = ends.mean(1).round() if noise.space.has_levels(column) else ends.mean(1)
     positions = torch.stack([ends[:, 0], middle, ends[:, 1]], dim=1)
-    changed = (noise.response.along(pilot, column, positions).diff(dim=1).abs() > 0).any(2)
+    changed = (noise.adapter.along(pilot, column, positions).diff(dim=1).abs() > 0).any(2)
     return bool(2 * changed.all(1).sum() <= changed.any(1).sum())
 
 
 def step_ends(noise: Noise, feature: int, here: Tensor, step: float) -> Tensor:
     """`[points, 2]`: each value `here` of `feature`, and one `step` above, or below at the top."""
     low, high = noise.space.low[feature].item(), noise.space.high[feature].item()
-    dtype = noise.response.feed.dtypes[feature % len(noise.response.feed.dtypes)]
+    dtype = noise.adapter.feed.dtypes[feature % len(noise.adapter.feed.dtypes)]
     dtype = torch.float64 if feature in noise.space.tables else dtype
     length = (torch.finfo(dtype).eps * here.abs()).clamp(min=step)
     if noise.space.has_levels(feature):
@@ -104,12 +104,12 @@ def step_over_jumps(
 
     def signed(positions: Tensor) -> tuple[Tensor, Tensor]:
         positions = space.round_column(positions.clamp(low, high), feature)
-        values = of_output(noise.response.along(points, column, positions), output)
+        values = of_output(noise.adapter.along(points, column, positions), output)
         return positions, target.constraint.sign * values
 
-    shares = torch.linspace(0, 1, JUMP_CELLS + 1, dtype=torch.float64, device="cpu")
+    fractions = torch.linspace(0, 1, JUMP_CELLS + 1, dtype=torch.float64, device="cpu")
     for _ in range(JUMP_ZOOMS):
-        positions, values = signed(ends[:, :1].lerp(ends[:, 1:], shares))
+        positions, values = signed(ends[:, :1].lerp(ends[:, 1:], fractions))
         change = values.diff().where(positions.diff() > 0, torch.inf).nan_to_num(torch.inf)
         cell = change.argmin(1, keepdim=True)
         ends = positions.gather(1, torch.cat([cell, cell + 1], 1))

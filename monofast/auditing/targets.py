@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from monofast.auditing.rows import Rows
+from monofast.auditing.data import Rows
 from monofast.spec.monotone import Monotone, Requirement, declared_sizes, parse_monotone
 
 

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from monofast.auditing.names import fitted_names, misplaced, positions
-from monofast.auditing.rows import Rows, to_float64
+from monofast.auditing.data import Rows, to_float64
+from monofast.auditing.feature_names import fitted_names, misplaced, positions
 
 MAX_COPIED_PARAMETERS = 50_000_000  # 400 MB in float64
 

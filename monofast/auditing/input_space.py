@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from monofast.auditing.rows import uniform
+from monofast.auditing.data import uniform
 
 
 class Space:
@@ -87,5 +87,5 @@ class Space:
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
         """Uniform points, in which the lowest and the highest level are as likely as the others."""
         margin = 0.499 * self.whole
-        shares = uniform(generator, count, len(self.low))
-        return self.round(self.low - margin + (self.width + 2 * margin) * shares)
+        fractions = uniform(generator, count, len(self.low))
+        return self.round(self.low - margin + (self.width + 2 * margin) * fractions)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from monofast.auditing.rows import Rows
+from monofast.auditing.data import Rows
 
 MAX_LEVELS = 65536
 """Distinct whole numbers are remembered up to this many a feature, so that memory is bounded."""

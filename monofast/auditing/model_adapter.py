@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from monofast.auditing.feed import Feed, add_note
-from monofast.auditing.rows import to_float64
-from monofast.auditing.space import Space
+from monofast.auditing.data import to_float64
+from monofast.auditing.input_formats import Feed, add_note
+from monofast.auditing.input_space import Space
 
 
-class Response:
+class ModelAdapter:
     """A model as a function from float64 `[points, columns]` to float64 `[points, outputs]`.
 
     Without a `space`, it takes rows as `Rows` reads them.

@@ -5,18 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from monofast.auditing.data import Rows
+from monofast.auditing.input_space import Space
+from monofast.auditing.model_adapter import ModelAdapter, moved
 from monofast.auditing.noise import Noise, Pairs, of_output
 from monofast.auditing.report import Counterexample, Curves
-from monofast.auditing.response import Response, moved
-from monofast.auditing.rows import Rows
-from monofast.auditing.space import Space
 from monofast.auditing.targets import Target
 
 CURVE_POINTS = 97
 FIRST_PAIRS = 16
 
 
-def confirm(pairs: Pairs, sign: int, native: Response) -> tuple[Pairs, list[float]] | None:
+def confirm(pairs: Pairs, sign: int, native: ModelAdapter) -> tuple[Pairs, list[float]] | None:
     """The worst of `pairs` that the model puts in the wrong order when called on it alone."""
     # The first few nearly always hold. They fail where a jump lies elsewhere in the model's dtype.
     for part in torch.arange(len(pairs.drop), device="cpu").tensor_split([FIRST_PAIRS]):
@@ -89,9 +89,9 @@ def trace(points: Tensor, target: Target, pair: Pairs | None, rows: Rows, noise:
         points = torch.cat([points, pair.points])
         positions = torch.cat([positions, pair.ends[0]]).unique()
         marks = space.decode_column(pair.ends[0], feature).tolist()
-    values = noise.response.along(points, column, positions.expand(len(points), -1))[:, :, output]
-    share = positions.diff() / (high - low)
-    wrong = -sign * values.diff() > noise.tolerance(output, values[:, :-1], values[:, 1:], share)
+    values = noise.adapter.along(points, column, positions.expand(len(points), -1))[:, :, output]
+    fraction = positions.diff() / (high - low)
+    wrong = -sign * values.diff() > noise.tolerance(output, values[:, :-1], values[:, 1:], fraction)
     positions = space.decode_column(positions, feature)
     labels = rows.columns[feature].labels
     names = [str(labels[int(position)]) for position in positions] if labels else None

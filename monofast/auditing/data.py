@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from monofast.auditing.columns import Column
+from monofast.auditing.feature_names import choose_names
 from monofast.auditing.frames import as_frame
-from monofast.auditing.names import choose_names
 
 
 def to_float64(values: Any) -> Tensor:

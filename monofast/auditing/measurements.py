@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from monofast.auditing.feed import float64_feed
+from monofast.auditing.data import Rows
+from monofast.auditing.input_formats import float64_feed
+from monofast.auditing.input_space import Space
 from monofast.auditing.layout import check_rows_alone
+from monofast.auditing.model_adapter import ModelAdapter
 from monofast.auditing.noise import Noise, Pairs
 from monofast.auditing.precision import (
     SINGLE,
@@ -18,30 +21,27 @@ from monofast.auditing.precision import (
     suspected_eps,
 )
 from monofast.auditing.rates import Tally, scan
-from monofast.auditing.response import Response
-from monofast.auditing.rows import Rows
 from monofast.auditing.search import ROUNDS, Found, Search, find_kinks
-from monofast.auditing.space import Space
 from monofast.auditing.steps import Steps, default_steps, given_steps, step_over_jumps
 from monofast.auditing.targets import Target
 
 PILOT_POINTS = 512
 SAMPLES, FEWEST_SAMPLES = 16384, 256
 FEWEST_ROUNDS = 4
-FULL_SHARES = 16
+FULL_BUDGET_FEATURES = 16
 """Up to this many features get the default budget each. More of them share that total, since
 each evaluation costs time in proportion to the features."""
 SECOND_LOOKS = 6
 """Of the constraints that a brief search leaves clean, this many also get the full search."""
 
 
-class Examination:
+class Measurements:
     """Calls `native`, the model itself, on the `rows` and on points of the `space`."""
 
     def __init__(
         self,
         model: Any,
-        native: Response,
+        native: ModelAdapter,
         rows: Rows,
         space: Space,
         targets: list[Target],
@@ -51,10 +51,10 @@ class Examination:
         self.native, self.rows, self.space, self.targets = native, rows, space, targets
         self.generator = generator
         self._by_feature = {target.constraint.feature: target for target in targets}
-        self.brief = samples is None and len(self._by_feature) > FULL_SHARES
+        self.brief = samples is None and len(self._by_feature) > FULL_BUDGET_FEATURES
         self._full = SAMPLES if samples is None else samples
         # A series is stepped once for each of its time steps.
-        self.samples = samples or _share(SAMPLES // rows.steps, len(self._by_feature))
+        self.samples = samples or _per_feature(SAMPLES // rows.steps, len(self._by_feature))
         self.pilot = self._draw(PILOT_POINTS)
         self.pilot_rows = self.pilot[: PILOT_POINTS // 2]
         self.noise = self._least_noise(model)
@@ -73,20 +73,22 @@ class Examination:
         check_rows_alone(native, pilot, coarsest)
         feed = float64_feed(model, self.rows, native.feed, self.space.decode(pilot[:8]))
         if feed is not None:
-            twin = Response(feed, native.batch_size, native.series, self.space)
+            twin = ModelAdapter(feed, native.batch_size, native.series, self.space)
             twin.constrained = native.constrained
             if agree(outputs, exact := twin(pilot), coarsest):
                 native, eps = twin, known_eps(twin, exact, features)
                 inside = suspected_eps(twin, pilot, exact)
         if inside > eps:
             eps = max(eps, SINGLE)
-            if not drops_like_rounding(native, self.space, self.targets[:FULL_SHARES], pilot, eps):
+            if not drops_like_rounding(
+                native, self.space, self.targets[:FULL_BUDGET_FEATURES], pilot, eps
+            ):
                 inside = 0
         return Noise(native, self.space, max(eps, inside), pilot, self.generator)
 
-    def steps(self, share: float | None) -> dict[int, Steps]:
-        if share is not None:
-            return {f: given_steps(self.noise, f, share) for f in self._by_feature}
+    def steps(self, fraction: float | None) -> dict[int, Steps]:
+        if fraction is not None:
+            return {f: given_steps(self.noise, f, fraction) for f in self._by_feature}
         pilot = self.pilot[:: 4 if self.brief else 1]
         return {
             feature: default_steps(
@@ -124,8 +126,8 @@ class Examination:
 
         if not self.brief:
             return [in_full(index).pairs for index in range(len(self.targets))]
-        shared = starts(_share(SAMPLES, len(self._by_feature)))
-        rounds = max(FEWEST_ROUNDS, ROUNDS * FULL_SHARES // len(self._by_feature))
+        shared = starts(_per_feature(SAMPLES, len(self._by_feature)))
+        rounds = max(FEWEST_ROUNDS, ROUNDS * FULL_BUDGET_FEATURES // len(self._by_feature))
         kinks = find_kinks(self.noise, self.targets, shared[-1], SAMPLES)
         found = [
             Search(target, self.noise, self.generator).run(shared, own.best(8), kinks, rounds)
@@ -149,5 +151,5 @@ class Examination:
         return better
 
 
-def _share(samples: int, among: int) -> int:
-    return max(FEWEST_SAMPLES, samples * FULL_SHARES // max(FULL_SHARES, among))
+def _per_feature(samples: int, among: int) -> int:
+    return max(FEWEST_SAMPLES, samples * FULL_BUDGET_FEATURES // max(FULL_BUDGET_FEATURES, among))
