@@ -1,7 +1,8 @@
 """The audit from start to finish: rates, search, confirmation."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +21,21 @@ from monofast.auditing.rates import upper_bound
 from monofast.auditing.report import CONFIDENCE, AuditReport
 from monofast.auditing.targets import read_targets
 from monofast.fallback.eval_mode import eval_mode
+from monofast.spec import checks
 from monofast.spec.box import Bounds
-from monofast.spec.monotone import Monotone
+from monofast.spec.monotone import Monotone, select_features
 
 CURVES, BRIEF_CURVES = 16, 4
+
+
+class _Settings(NamedTuple):
+    """The arguments of `audit` that are the same for every reading of `x`."""
+
+    bounds: Bounds | None
+    samples: int | None
+    step: float | None
+    batch_size: int | None
+    seed: int
 
 
 def audit(
@@ -79,27 +91,77 @@ def audit(
         hint = "; pass its predict method" if hasattr(model, "predict") else ""
         raise TypeError(f"model must be callable, got {type(model).__name__}{hint}")
     rows = Rows(x, feature_names, fitted_names(model))
-    for name, value, least in (("samples", samples, 1), ("batch_size", batch_size, 2)):
-        if value is not None and (not hasattr(value, "__index__") or value < least):
-            raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    settings = _Settings(
+        bounds,
+        None if samples is None else checks.integer(samples, "samples", 1),
+        step,
+        None if batch_size is None else checks.integer(batch_size, "batch_size", 2),
+        seed,
+    )
     if step is not None and not 0 < step <= 1:
-        raise ValueError(f"step is a share of the range, above 0 and at most 1; got {step!r}")
-    generator = torch.Generator().manual_seed(seed)
+        raise ValueError(
+            f"step is a fraction of the range, so it must be above 0 and at most 1; got {step!r}"
+        )
+    listed = [] if continuous is None else select_features(continuous, rows.features, rows.names)
 
     with torch.no_grad(), eval_mode(model):
-        rows, notes = choose_layout(model, rows, sequence, batch_size or _batch_size(rows))
-        size, series = batch_size or _batch_size(rows), len(rows.row_shape) > 1
-        trial = rows.sample(min(size, 7), generator)
-        feed = find_feed(model, rows, trial)
-        probe = ModelAdapter(feed, size, series)
-        probe(trial)
-        targets = read_targets(monotone, rows, probe.output_shape)
-        features = sorted({target.constraint.feature for target in targets})
-        space, more = choose_space(rows, features, bounds, continuous, feed.dtypes, size)
-        native = ModelAdapter(feed, size, series, space)
-        native.constrained = [column for target in targets for column in target.columns.tolist()]
-        measurements = Measurements(model, native, rows, space, targets, samples, generator)
-        return _report(measurements, step, notes + more)
+        layout = choose_layout(model, rows, sequence, settings.batch_size or _batch_size(rows))
+        run = functools.partial(_run, model, monotone, settings)
+        report, unsure = run(layout.rows, listed, layout.notes)
+        # A pass must not rest on a guess about x, so each other reading of x is audited too.
+        if report.ok and unsure:
+            note = (
+                f"x has too few rows to show whether the features {[*map(rows.name, unsure)]} "
+                "take only whole numbers, so they also took fractions. If they do, give them an "
+                "integer dtype."
+            )
+            other = _if_violated(lambda: run(layout.rows, [*listed, *unsure], [note])[0])
+            if other is not None:
+                return other
+        if report.ok and layout.may_be_series:
+            series = _if_violated(lambda: run(rows.as_series(), listed, [])[0])
+            if series is not None:
+                raise ValueError(
+                    "model accepts x both as single rows and as series, and it violates monotone "
+                    "only as series; pass sequence=True if it reads [batch, time, features], or "
+                    "sequence=False if it reads single rows"
+                )
+        return report
+
+
+def _run(
+    model: Any,
+    monotone: Monotone,
+    settings: _Settings,
+    rows: Rows,
+    continuous: Sequence[int],
+    notes: list[str],
+) -> tuple[AuditReport, list[int]]:
+    """Audits one reading of `x`. Also returns the features whose levels were only a guess."""
+    generator = torch.Generator().manual_seed(settings.seed)
+    size, series = settings.batch_size or _batch_size(rows), len(rows.row_shape) > 1
+    trial = rows.sample(min(size, 7), generator)
+    feed = find_feed(model, rows, trial)
+    probe = ModelAdapter(feed, size, series)
+    probe(trial)
+    targets = read_targets(monotone, rows, probe.output_shape)
+    features = sorted({target.constraint.feature for target in targets})
+    space, more, unsure = choose_space(
+        rows, features, settings.bounds, continuous, feed.dtypes, size
+    )
+    native = ModelAdapter(feed, size, series, space)
+    native.constrained = [column for target in targets for column in target.columns.tolist()]
+    measurements = Measurements(model, native, rows, space, targets, settings.samples, generator)
+    return _report(measurements, settings.step, notes + more), unsure
+
+
+def _if_violated(run: Callable[[], AuditReport]) -> AuditReport | None:
+    """Returns the report on another reading of `x` if it has a counterexample, and else None."""
+    try:
+        report = run()
+    except Exception:  # the model or `monotone` rejects this reading, which rules it out
+        return None
+    return report if report.counterexamples else None
 
 
 def _batch_size(rows: Rows) -> int:

@@ -16,8 +16,12 @@ from monofast.auditing.frames import as_frame
 
 def to_float64(values: Any) -> Tensor:
     """A tensor, array or frame of numbers as the audit holds them: float64, on the CPU."""
-    if isinstance(values, Tensor):
+    if isinstance(values, Tensor) and not values.is_complex():
         return values.detach().cpu().double()
+    if isinstance(values, Tensor) or getattr(getattr(values, "dtype", None), "kind", "") == "c":
+        raise TypeError("complex numbers have no order")
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(np.float64).filled(np.nan)
     if hasattr(values, "iloc"):
         values = values.to_numpy(dtype=np.float64, na_value=np.nan)
     return torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
@@ -70,7 +74,9 @@ class Rows:
             if x.is_floating_point():
                 return x.dtype
             self.integer_dtype = x.dtype
-            return torch.get_default_dtype()
+            dtype = torch.get_default_dtype()
+            largest = max(abs(end.item()) for end in x.aminmax()) if x.dtype.is_signed else 0
+            return dtype if largest <= 2 / torch.finfo(dtype).eps else torch.float64
         if x.dtype.kind not in "biuf":
             raise TypeError(
                 f"x must hold real numbers, got {x.dtype}; pass other columns in a data frame"

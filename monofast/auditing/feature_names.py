@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from monofast.layers.switch_mlp import SwitchMLP
 from monofast.spec.monotone import read_feature_names
 
 
@@ -12,6 +13,9 @@ def fitted_names(model: Any) -> list[Any] | None:
     while isinstance(model, functools.partial):
         model = model.func
     owner = getattr(model, "__self__", model)
+    if isinstance(owner, SwitchMLP):
+        first_layer: Any = next(owner.towers[0].children())
+        return list(first_layer._names) or None
     # scikit-learn, CatBoost, and the boosters of XGBoost and LightGBM, in that order.
     for attribute in ("feature_names_in_", "feature_names_", "feature_names", "feature_name"):
         names = getattr(owner, attribute, None)

@@ -1,7 +1,7 @@
 """Decides whether a model reads `x` row by row or as series, and refuses other layouts."""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,15 @@ from monofast.auditing.model_adapter import ModelAdapter
 from monofast.auditing.precision import SINGLE, agree, known_eps, suspected_eps
 
 PROBE_SERIES = 37
+
+
+class Layout(NamedTuple):
+    """How the audit reads `x`, with the notes that tell the user so."""
+
+    rows: Rows
+    notes: list[str]
+    may_be_series: bool = False
+    """Whether `x` is read row by row, although the model computes something else on series."""
 
 
 def check_rows_alone(adapter: ModelAdapter, points: Tensor, eps: float) -> None:
@@ -46,16 +55,14 @@ def _treats_rows_alone(adapter: ModelAdapter, points: Tensor, eps: float) -> boo
     return True
 
 
-def choose_layout(
-    model: Any, rows: Rows, sequence: bool | None, batch_size: int
-) -> tuple[Rows, list[str]]:
+def choose_layout(model: Any, rows: Rows, sequence: bool | None, batch_size: int) -> Layout:
     """`rows`, or the same as series if the model mixes steps, and notes for the report."""
     if len(rows.shape) == 2 and sequence:
         raise ValueError(
             f"sequence=True needs x of shape [batch, time, features], got {rows.shape}"
         )
     if len(rows.shape) == 2 or sequence is False:
-        return rows, []
+        return Layout(rows, [])
     series = rows.as_series()
     count = max(2, min(PROBE_SERIES, batch_size // series.steps))
     trial = series.sample(count, torch.Generator().manual_seed(0))
@@ -63,7 +70,7 @@ def choose_layout(
     if sequence is None:
         row_wise, notes = _compare_layouts(model, rows, trial, batch_size)
         if row_wise:
-            return rows, notes
+            return Layout(rows, notes, may_be_series=bool(notes) and len(rows.shape) == 3)
     if len(rows.shape) > 3:
         raise ValueError(
             f"x has shape {rows.shape}, and model does not read its last axis row by row; reshape "
@@ -75,7 +82,7 @@ def choose_layout(
             "features]; transpose x, and wrap the model in one that transposes it back. If x is "
             "already laid out so, pass sequence=True"
         )
-    return series, notes
+    return Layout(series, notes)
 
 
 def _compare_layouts(

@@ -74,7 +74,7 @@ class ModelAdapter:
             outputs = to_float64(returned)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
-                f"model must return one tensor or array of numbers, got {type(returned).__name__}"
+                f"model must return one tensor or array of real numbers, got {type(returned).__name__}"
             ) from error
         if len(points) == 1 and (outputs.ndim < 2 or (self.series and len(outputs) != 1)):
             outputs = outputs.reshape(1, -1)  # the model squeezed the row away

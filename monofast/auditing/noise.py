@@ -63,9 +63,15 @@ class Noise:
         self.adapter, self.space, self.eps, self._generator = adapter, space, eps, generator
         fine = torch.tensor([torch.finfo(t).eps <= eps for t in adapter.feed.dtypes], device="cpu")
         self._movable = fine.repeat(len(space.low) // len(fine)) & (space.width > 0)
-        self._movable &= ~space.whole | (space.width >= DENSE_LEVELS)
+        # An unconstrained whole number may be an ID, whose real effect would look like noise.
+        dense = torch.zeros_like(space.whole)
+        dense[adapter.constrained] = True
+        self._movable &= ~space.whole | (dense & (space.width >= DENSE_LEVELS))
         self._movable[list(space.tables)] = False
-        self.magnitude = adapter(pilot).abs().nanmedian(0).values.nan_to_num()
+        outputs = adapter(pilot)
+        self.magnitude = outputs.abs().nanmedian(0).values.nan_to_num()
+        finite = outputs.where(outputs.isfinite(), outputs.nanmedian(0).values).nan_to_num()
+        self._spread = finite.amax(0) - finite.amin(0)
         roughness = self._roughness(pilot[:128]).nanmedian(0).values.nan_to_num()
         if eps <= SINGLE and not self._movable[space.width > 0].all():
             # No line runs between levels, so their noise is assumed to be a long sum's.
@@ -125,7 +131,11 @@ class Noise:
         lines = lines.where(self._movable, points[:, None])
         outputs = self.adapter(lines.flatten(0, 1)).unflatten(0, lines.shape[:2])
         chord = outputs[:, :-2].lerp(outputs[:, 2:], gaps[:, 1:-1] / (gaps[:, 1:-1] + gaps[:, 2:]))
-        return (outputs[:, 1:-1] - chord).abs().nanmedian(1).values
+        roughness = (outputs[:, 1:-1] - chord).abs().nanmedian(1).values
+        # Rounding spoils at most half the digits of the output's variation. A rougher output is
+        # the model's own doing, such as a fast seasonal term, and must not excuse a drop.
+        eps, size = max(self.eps, SINGLE), outputs.abs().nan_to_num().amax(1)
+        return roughness.minimum(eps**0.5 * self._spread / ROUGHNESS_TO_NOISE + 16 * eps * size)
 
 
 def of_output(values: Tensor, output: Tensor) -> Tensor:

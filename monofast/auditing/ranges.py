@@ -11,21 +11,29 @@ from monofast.auditing.columns import Column
 from monofast.auditing.data import Rows
 from monofast.auditing.input_space import Space
 from monofast.spec.box import Bounds, read_bounds
-from monofast.spec.monotone import columns_by_name, feature_index, select_features
+from monofast.spec.monotone import columns_by_name, feature_index
 
 FEW_LEVELS, ROWS_PER_LEVEL = 32, 4
 """A constrained feature skips the whole numbers that `x` lacks if its values are few and recur."""
+COARSE_LEVELS = 128
+"""In a range with no more whole numbers than this, a dip can easily lie between two of them."""
+FEW_ROWS = 8
+"""Fewer whole values than this do not show that a float column has levels."""
 
 
 def choose_space(
     rows: Rows,
     constrained: list[int],
     bounds: Bounds | None,
-    continuous: Any,
+    continuous: Sequence[int],
     dtypes: Sequence[torch.dtype],
     chunk_size: int,
-) -> tuple[Space, list[str]]:
-    """The space for a model that gets each feature in `dtypes`, and notes for the report."""
+) -> tuple[Space, list[str], list[int]]:
+    """Chooses the space for a model that receives each feature in `dtypes`.
+
+    Also returns notes for the report, and the float features that were given levels on the
+    evidence of very few rows.
+    """
     found = survey(rows, chunk_size)
     given = _read_bounds(bounds, rows)
     bounded = np.isfinite(given[0])
@@ -50,8 +58,8 @@ def choose_space(
         elif low[feature] == high[feature]:
             low[feature], high[feature] = _around(low[feature], whole[feature], column)
             notes.append(
-                f"Feature {name!r} has one value, so it was audited from {low[feature]:.4g} to "
-                f"{high[feature]:.4g}; bounds= sets its range."
+                f"Feature {name!r} has one value in x, so its range is a guess: it was audited "
+                f"only from {low[feature]:.4g} to {high[feature]:.4g}. Pass bounds= to set it."
             )
         elif whole[feature] and _has_gaps(found, feature):
             count = len(found.values[feature])
@@ -84,13 +92,34 @@ def choose_space(
                 f"feature {rows.name(feature)!r} has a sign, but only one value in its range, so "
                 "nothing can be tested; give it wider bounds or more levels, or take its sign away"
             )
-    return space, notes
+    floats = [
+        feature
+        for feature in np.flatnonzero(whole & (high > low)).tolist()
+        if rows.columns[feature].kind == "float" and rows.integer_dtype is None
+    ]
+    unsure = [
+        feature
+        for feature in floats
+        if high[feature] - low[feature] <= COARSE_LEVELS
+        and _levels_are_a_guess(found, feature, bounded[feature])
+    ]
+    if names := [rows.name(f) for f in floats if f in constrained and f not in unsure]:
+        notes.append(
+            f"The float features {names} hold only whole numbers in x, so they took no fractions. "
+            "List any that can take fractions in continuous=."
+        )
+    return space, notes, unsure
 
 
-def _whole_features(rows: Rows, found: Survey, continuous: Any) -> np.ndarray:
+def _levels_are_a_guess(found: Survey, feature: int, bounded: bool) -> bool:
+    """Whether a float column's whole values may be a placeholder, a grid or a box's corners."""
+    filled, distinct = found.filled[feature], len(found.values.get(feature, ()))
+    return bool(filled < FEW_ROWS or filled == distinct or (bounded and distinct == 1))
+
+
+def _whole_features(rows: Rows, found: Survey, continuous: Sequence[int]) -> np.ndarray:
     whole = found.whole.copy()
-    listed = [] if continuous is None else select_features(continuous, rows.features, rows.names)
-    for feature in listed:
+    for feature in continuous:
         if rows.columns[feature].kind != "float":
             raise TypeError(
                 f"continuous lists {rows.name(feature)!r}, but a column of "

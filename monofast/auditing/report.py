@@ -99,9 +99,9 @@ class AuditReport:
 
     @property
     def ok(self) -> bool:
-        """True if nothing was found, which is evidence and not a guarantee."""
+        """Whether some constraint was tested and nothing was found."""
         found = self.counterexamples or self.data_rate.any() or self.box_rate.any()
-        return not found and self.non_finite is None
+        return bool(self.constraints) and not found and self.non_finite is None
 
     def __bool__(self) -> bool:
         """So that `assert audit(...)` cannot pass by accident."""

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from monofast.spec.monotone import columns_by_name, feature_index
+from monofast.spec.monotone import columns_by_name, feature_index, in_column_order
 
 Bounds = tuple[ArrayLike, ArrayLike] | Mapping[Any, tuple[float, float]] | ArrayLike | Tensor
 """`(low, high)`, each a number or one per feature, or a dict from feature to `(low, high)`."""
@@ -39,7 +39,7 @@ def read_bounds(
     given = np.zeros(in_features, dtype=bool)
     for columns, pair in ranges:
         try:
-            low, high = (_in_column_order(end, names) for end in pair)
+            low, high = (_read_end(end, names) for end in pair)
             box[0, columns], box[1, columns] = low, high
         except (TypeError, ValueError) as error:
             raise ValueError(
@@ -70,9 +70,5 @@ def _may_be_a_pair_per_feature(bounds: Any) -> bool:
     return False
 
 
-def _in_column_order(end: Any, names: list[Any] | None) -> Any:
-    if isinstance(end, Tensor):
-        return end.tolist()
-    if names and hasattr(end, "reindex") and set(names) <= set(end.keys()):  # a Series, by label
-        return end.reindex(names)
-    return end
+def _read_end(end: Any, names: list[Any] | None) -> Any:
+    return end.tolist() if isinstance(end, Tensor) else in_column_order(end, names or ())

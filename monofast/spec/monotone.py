@@ -4,7 +4,7 @@ import contextlib
 import functools
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
@@ -38,7 +38,7 @@ def parse_monotone(
 ) -> tuple[Requirement, ...]:
     """The constraints that `monotone` states, ordered by output and then by feature."""
     names = columns_by_name(read_feature_names(feature_names, in_features))
-    signs = _plain(monotone)
+    signs = _plain(monotone, names)
     if isinstance(signs, Mapping):
         rows = [_dict_signs(signs, in_features, names)] * out_features
     elif _is_matrix(signs):
@@ -120,7 +120,24 @@ def feature_index(key: Any, in_features: int, names: dict[Any, int], argument: s
     return key
 
 
-def _plain(monotone: Any) -> Any:
+def in_column_order(values: Any, names: Collection[Any]) -> Any:
+    """Reorders a pandas Series whose labels name features, and returns anything else as it is."""
+    if not names or not hasattr(values, "reindex"):
+        return values
+    labels, columns = list(values.keys()), columns_by_name(list(names))
+    missing = [name for name in names if name not in values.index]
+    if not missing:
+        return values.reindex(list(names))
+    named = [(at, label) for at, label in enumerate(labels) if isinstance(label, str)]
+    if any(columns.get(label, at) != at for at, label in named):
+        raise ValueError(
+            f"a Series with the labels {labels} has no entry for feature {missing[0]!r}; give it "
+            "one entry for each feature"
+        )
+    return values
+
+
+def _plain(monotone: Any, names: Collection[Any] = ()) -> Any:
     """`monotone` as a mapping or as nested lists."""
     if isinstance(monotone, Mapping):
         return monotone
@@ -132,7 +149,9 @@ def _plain(monotone: Any) -> Any:
             "monotone must be one sign per feature, a dict from feature to sign, or a matrix "
             f"[outputs, features], got {type(monotone).__name__}"
         )
-    return [row.tolist() if hasattr(row, "tolist") else row for row in signs]
+    return [
+        in_column_order(row, names).tolist() if hasattr(row, "tolist") else row for row in signs
+    ]
 
 
 def _is_matrix(signs: list[Any]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from monofast.auditing import audit
+from monofast import SwitchMLP, audit
 from tests.auditing.checks import mlp
 
 pd = pytest.importorskip("pandas")
@@ -234,6 +234,25 @@ def test_a_model_that_reads_reordered_columns_by_position_is_refused():
     for predict in (trees.predict, trees.booster_.predict):
         with pytest.raises(ValueError, match="reads them by position"):
             quick(predict, {"net pay": 1}, x[["age", "net pay"]])
+
+
+def test_a_switch_mlp_is_held_to_its_feature_names():
+    x = plain_table()
+    model = SwitchMLP({"age": 1, "net pay": -1}, (4,), feature_names=list(x))
+    assert quick(model, {"age": 1}, x).ok and quick(model, {"age": 1}, x.to_numpy()).ok
+    with pytest.raises(ValueError, match="reads them by position"):
+        quick(model, {"net pay": 1}, x[["age", "net pay"]])
+
+
+def test_a_series_of_signs_or_bounds_goes_by_its_labels():
+    def model(table):
+        return np.stack([table["age"] - table["net pay"]] * 2, 1)
+
+    signs = pd.Series({"age": 0, "net pay": 1})
+    assert quick(model, [signs, signs], plain_table()).data_rate.tolist() == [1, 1]
+    high = pd.Series({"agee": 1, "net pay": 4})
+    with pytest.raises(ValueError, match="no entry for feature 'age'"):
+        quick(model, {"net pay": 1}, plain_table(), bounds=(0, high))
 
 
 @pytest.mark.filterwarnings("error")

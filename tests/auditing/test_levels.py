@@ -76,8 +76,36 @@ def test_continuous_lets_a_whole_column_take_fractions():
     def dip(x):
         return (x[:, 0] - 0.5).abs()
 
-    assert quick(dip, {0: 1}, counts(0, 1)).ok
+    clean = quick(dip, {0: 1}, counts(0, 1))
+    assert clean.ok and "features [0] hold only whole numbers" in str(clean)
     assert_genuine(dip, quick(dip, {0: 1}, counts(0, 1), continuous=[0]))
+
+
+@pytest.mark.parametrize(
+    ("x", "bounds"),
+    [(torch.zeros(1, 2), (0, 1)), (torch.zeros(100, 2), (0, 1)), (torch.eye(2), None)],
+    ids=["one row", "one value", "corners"],
+)
+@pytest.mark.parametrize("column", [0, 1], ids=["constrained", "free"])
+def test_too_few_whole_floats_do_not_hide_a_dip_between_them(x, bounds, column):
+    def dip(x):
+        return x[:, 0] * (1 - 2 * ((x[:, column] - 0.5).abs() < 0.1).float())
+
+    report = quick(dip, {0: 1}, x, bounds=bounds)
+    assert_genuine(dip, report)
+    assert "they also took fractions" in str(report)
+    assert quick(dip, {0: 1}, x.long(), bounds=bounds).ok
+
+
+def test_too_few_whole_floats_still_move_between_their_levels():
+    x, bounds = torch.zeros(1, 2), {0: (0, 3)}
+    assert quick(Lookup(0.0, 1, 1, 2), {0: 1}, x, bounds=bounds).ok
+    assert not quick(lambda x: x[:, 0] - 5 * (x[:, 0] == 2), {0: 1}, x, bounds=bounds).ok
+
+
+def test_integers_beyond_float32_keep_their_last_digit():
+    x = torch.arange(50)[:, None] + torch.tensor([0, 10**9])
+    assert quick(lambda x: x[:, 0] * (1 - 2 * (x[:, 1] % 2)), {0: 1}, x).data_rate == 0.5
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,31 @@ def test_a_real_violation_shows_in_every_precision(dtype, kind):
     assert max(c.drop for c in report.counterexamples) == pytest.approx(worst.drop, rel=0.15)
 
 
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_the_effect_of_an_id_column_is_not_taken_for_noise(offset):
+    effects = offset + torch.randn(70_000, generator=torch.Generator().manual_seed(0)).double()
+    x = rows(200, 2, dtype=torch.float64)
+    x[:, 1] = torch.arange(200)
+
+    def model(x):
+        return effects[x[:, 1].long()] - x[:, 0]
+
+    assert audit(model, {0: 1}, x, bounds={1: (0, 69_999)}, samples=256).data_rate == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        (lambda x: (25 * x[:, 1]).sin() - x[:, 0], rows(300, 2) * torch.tensor([1, 3650])),
+        (lambda x: x[:, 0] / 1e5 - x[:, 0] % 2, (1e5 * rows(300, 2).double()).round()),
+        (lambda x: (1e12 * x[:, 1]).frac() - x[:, 0], rows(300, 2, dtype=torch.float64)),
+    ],
+    ids=["seasons", "parity", "hash"],
+)
+def test_a_rough_model_is_not_taken_for_noise(model, x):
+    assert_genuine(model, audit(model, {0: 1}, x, samples=256))
+
+
 def test_a_dip_of_a_few_last_digits_shows_in_a_bfloat16_module():
     model = Function(lambda x: 1 + x[:, 0] - 1.25 * (x[:, 0] - 0.5).clamp(0, 0.0625))
     report = audit(model, {0: 1}, rows(dtype=torch.bfloat16))

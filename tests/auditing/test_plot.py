@@ -50,7 +50,7 @@ def test_what_stops_a_plot_is_named(monkeypatch):
     report = report_on([1, 0, 0])
     with pytest.raises(ValueError, match="max_panels must be at least 1"):
         report.plot(max_panels=0)
-    monkeypatch.delitem(sys.modules, "monofast.audit.plot")
+    monkeypatch.delitem(sys.modules, "monofast.auditing.plot")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="needs matplotlib"):
         report.plot()

@@ -152,12 +152,18 @@ def test_bounds_set_the_box():
 
 def test_a_feature_with_one_value_is_still_audited():
     report = quick(lambda x: -x[:, 0], {0: 1}, torch.zeros(1, 2))
-    assert report.data_rate == 1 and "has one value" in str(report)
+    assert report.data_rate == 1 and "its range is a guess" in str(report)
 
 
-def test_no_constraint_is_said_plainly():
-    report = quick(lambda x: x[:, 0], [0, 0, 0], rows())
-    assert report.ok and "Nothing was audited" in str(report)
+def test_a_masked_output_is_a_violation():
+    report = quick(lambda x: np.ma.masked_greater(x[:, 0], 0.5), {0: 1}, rows().numpy())
+    assert not report.ok and report.non_finite[0] > 0.5
+
+
+@pytest.mark.parametrize("monotone", [[0, 0, 0], {}, {0: 0}])
+def test_an_audit_without_a_constraint_does_not_pass(monotone):
+    report = quick(lambda x: x[:, 0], monotone, rows())
+    assert not report.ok and not report and "Nothing was audited" in str(report)
 
 
 def test_the_report_reads_as_a_table_and_claims_no_proof():
@@ -189,7 +195,11 @@ def first(x):
         (first, rows(), {"bounds": (0, [1, 1])}, r"bounds must be \(low, high\)"),
         (first, rows(), {"bounds": {"age": (0, 1)}}, "bounds names the unknown feature"),
         (first, rows(), {"samples": 0}, "samples must be"),
-        (first, rows(), {"step": 2}, "step is a share"),
+        (first, rows(), {"step": 2}, "step is a fraction"),
+        (first, rows(), {"samples": 2.5}, "samples must be an integer"),
+        (first, rows(), {"batch_size": 1}, "batch_size must be at least 2"),
+        (lambda x: x[:, 0] * 1j, rows(), {}, "array of real numbers"),
+        (lambda x: x[:, 0] * 1j, rows().numpy(), {}, "array of real numbers"),
         (mlp(3, 1).half(), 1e6 * rows(), {}, "overflows torch.float16"),
         (lambda x: x.sum(), rows(), {}, r"must return shape \[rows\]"),
         (lambda x: {"y": x}, rows(), {}, "must return one tensor or array"),

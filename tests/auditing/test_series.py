@@ -101,7 +101,19 @@ def test_a_row_wise_model_is_audited_on_the_flat_rows(make, shape):
 def test_as_many_steps_as_features_confuse_neither_layout():
     x = series()[:, :3]
     assert not quick(lambda x: (2 * x - x.cumsum(1))[..., :1].squeeze(-1), {0: 1}, x).ok
-    assert quick(lambda x: x[:, 0] - x[:, 1], {0: 1}, x).rows == 120
+    assert quick(lambda x: x[:, 0] - x[:, 1], {1: 1}, x).rows == 120
+
+
+@pytest.mark.parametrize("model", [lambda x: x[:, -1] - x[:, 0], lambda x: x.sum(1) - 2 * x[:, 1]])
+def test_a_model_that_passes_in_only_one_of_two_layouts_needs_to_be_told_which(model):
+    with pytest.raises(ValueError, match="violates monotone only as series; pass sequence=True"):
+        quick(model, {2: 1}, series())
+    assert quick(model, {2: 1}, series(), sequence=False).ok
+    assert not quick(model, {2: 1}, series(), sequence=True).ok
+
+
+def test_a_model_that_passes_in_both_layouts_passes():
+    assert quick(lambda x: x.sum(1), {2: 1}, series()).ok
 
 
 def test_a_weak_link_between_steps_is_not_taken_for_rounding():
