@@ -1,4 +1,4 @@
-"""The audit from start to finish: rates, search, confirmation."""
+"""Runs an audit: measures the rates, searches for counterexamples, and confirms them."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -52,40 +52,57 @@ def audit(
     batch_size: int | None = None,
     seed: int = 0,
 ) -> AuditReport:
-    """Measures how often `model` breaks `monotone`, and searches for the worst case.
+    """Measures how often `model` violates `monotone`, and searches for the worst case.
+
+    The audit only calls the model, so the model need not be differentiable. It steps each
+    constrained feature at the given rows and at random points of a box, and counts the steps that
+    move the output the wrong way. A flat region is no violation, and nor is rounding noise.
 
     Args:
-        model: A module, evaluated as deployed and left unchanged, or any callable that maps
-            `[rows, features]` to `[rows]` or `[rows, outputs]`. It need not be differentiable. It
-            may instead read series, `[batch, time, features]`, and return outputs for each step.
-        monotone: A sign per feature, a dict from feature to sign, or a matrix of signs.
-        x: Rows, as a tensor, an array, or a pandas, polars or pyarrow frame. It may have blanks,
-            and a frame may have columns of any dtype.
-        feature_names: Names for `monotone`, `bounds` and the report; by default, `x`'s columns,
-            or those that the model was fitted on.
-        bounds: The box, as `(low, high)` or a dict from feature to `(low, high)`; by default,
-            the range of `x`. The ends for an ordered category are two of its labels.
-        continuous: The float features that may take fractions though `x` has only whole numbers
+        model: A module or any other callable that maps `[rows, features]` to `[rows]` or
+            `[rows, outputs]`, deterministically and each row on its own. It may instead read
+            series, `[batch, time, features]`. A module runs in eval mode on tensors of its own
+            dtype and device, and is left unchanged. Another callable gets the same kind of table
+            as `x`, or else an array or a tensor.
+        monotone: One sign per feature, a dict from feature to sign, or a matrix of signs
+            `[outputs, features]`.
+        x: The rows, as a tensor, an array, or a pandas, polars or pyarrow frame. It may have blanks
+            (missing values) but no infinities, and a frame may have columns of any dtype.
+        feature_names: The names that `monotone`, `bounds` and the report use. The default is the
+            columns of `x`, or those that the model was fitted on.
+        bounds: The box, as `(low, high)` with a number or one value per feature at each end, or as
+            a dict from feature to `(low, high)`. The ends for an ordered category are two of its
+            labels. The default is the range of `x`.
+        continuous: The float features that can take fractions although `x` has only whole numbers
             in them. Other such features move between whole numbers.
-        sequence: Whether the model reads a 3-D `x` as series, or else row by row. By default, the
-            audit calls it both ways to find out.
-        samples: The number of box points. The search grows with it, to about six times as many
-            evaluations per constraint. The default is 16384, or fewer for series and for more
-            than 16 constrained features.
-        step: The step behind the rates, as a share of each feature's range; by default, one that
-            suits the feature and the model.
-        batch_size: The most rows in one call of the model.
-        seed: Seeds the audit's own random numbers.
+        sequence: Whether the model reads a 3-D `x` as series, and not row by row. By default, the
+            audit calls the model both ways to find out.
+        samples: The number of box points. The search makes about six times as many evaluations per
+            constraint, so lower it for a slow model. The default is 16384, or fewer for series and
+            for more than 16 constrained features.
+        step: The step that the rates are measured with, as a fraction of each feature's range, and
+            at least one level. The default suits the feature and the model's precision.
+        batch_size: The most rows in one call of the model. The default is at most 8192.
+        seed: The seed of the audit's own random numbers. The global generator is not used.
 
     Returns:
-        The rates and counterexamples, in a report that is true only if nothing was found.
+        An `AuditReport` with the violation rates and counterexamples. Its truth value is its `ok`.
 
     Raises:
-        ValueError: If a constrained feature cannot be tested, since it has no order or is always
-            blank; if the names in `x`, `feature_names` and the model disagree; or if the model is
-            random, mixes rows, or reads another layout than `[batch, time, features]`.
-        TypeError: If the model cannot take the columns of `x`, or does not return numbers.
+        ValueError: If a constrained feature cannot be tested, because it has no order or is always
+            blank; if the names in `x`, `feature_names` and the model disagree; if the model is
+            random, mixes rows, or reads series in another layout than `[batch, time, features]`;
+            or if a pass would depend on `sequence`, and that is not given.
+        TypeError: If the model cannot take the columns of `x`, or does not return real numbers.
         Exception: Whatever the model itself raises.
+
+    Example:
+        >>> def score(x):
+        ...     return x[:, 0] - (x[:, 1] - 0.5) ** 2
+        >>> x = torch.cartesian_prod(*[torch.linspace(0, 1, 10)] * 2)
+        >>> report = mf.audit(score, [+1, +1], x, samples=256)
+        >>> report.ok, report.data_rate.tolist()
+        (False, [0.0, 0.5])
     """
     if not callable(model):
         hint = "; pass its predict method" if hasattr(model, "predict") else ""
@@ -111,11 +128,12 @@ def audit(
         # A pass must not rest on a guess about x, so each other reading of x is audited too.
         if report.ok and unsure:
             note = (
-                f"x has too few rows to show whether the features {[*map(rows.name, unsure)]} "
+                f"x has too few values to show whether the features {[*map(rows.name, unsure)]} "
                 "take only whole numbers, so they also took fractions. If they do, give them an "
                 "integer dtype."
             )
-            other = _if_violated(lambda: run(layout.rows, [*listed, *unsure], [note])[0])
+            notes = [*layout.notes, note]
+            other = _if_violated(lambda: run(layout.rows, [*listed, *unsure], notes)[0])
             if other is not None:
                 return other
         if report.ok and layout.may_be_series:
@@ -165,11 +183,12 @@ def _if_violated(run: Callable[[], AuditReport]) -> AuditReport | None:
 
 
 def _batch_size(rows: Rows) -> int:
-    """Bounds the memory of a batch, and of the states that a model keeps for each step."""
+    """Returns a batch size that limits the memory of the inputs and of a series model's states."""
     return max(64, min(8192, 65536 // rows.steps, 2**20 // (rows.steps * rows.features)))
 
 
 def _report(measurements: Measurements, step: float | None, notes: list[str]) -> AuditReport:
+    """Takes the measurements, and collects them in a report."""
     rows, space, targets, native, noise = (
         measurements.rows,
         measurements.space,
@@ -238,5 +257,5 @@ def _floats(values: Iterable[float]) -> Tensor:
 
 
 def _in_units(step: float, feature: int, space: Space) -> float:
-    """Levels with gaps have no one distance, so the shortest stands for them."""
+    """Converts a step to the feature's units, using the smallest gap between uneven levels."""
     return step * space.tables[feature].diff().min().item() if feature in space.tables else step

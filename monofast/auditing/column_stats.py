@@ -8,13 +8,13 @@ import torch
 from monofast.auditing.data import Rows
 
 MAX_LEVELS = 65536
-"""Distinct whole numbers are remembered up to this many a feature, so that memory is bounded."""
+"""At most this many distinct whole numbers are kept per feature, so that memory is bounded."""
 ONE_HOT_EVIDENCE = 10
-"""Flags that never meet are one-hot if independent ones would have met in this many rows."""
+"""Flags that are never set together are one-hot if independent ones would be in this many rows."""
 
 
 class Survey(NamedTuple):
-    """Per feature. A feature that is blank in every row has NaN for `low` and `high`."""
+    """Statistics of each feature. One that is blank in every row has NaN for `low` and `high`."""
 
     low: np.ndarray
     high: np.ndarray
@@ -57,7 +57,10 @@ def survey(rows: Rows, chunk_size: int) -> Survey:
 def one_hot_groups(
     rows: Rows, found: Survey, free: np.ndarray, chunk_size: int
 ) -> list[tuple[list[int], bool]]:
-    """Runs of neighbouring `free` flags of which no row sets two, and whether all rows set one."""
+    """Finds the one-hot groups: runs of adjacent `free` flags of which no row sets two.
+
+    Returns each group's columns, and whether every row sets one of them.
+    """
     total = rows.count * rows.steps
     is_flag = found.whole & (found.low == 0) & (found.high == 1) & (found.filled == total)
     flags = [f for f in np.flatnonzero(is_flag & free).tolist() if rows.columns[f].numeric]

@@ -11,7 +11,9 @@ EXACT = 2**53
 
 
 class Column(NamedTuple):
-    """The audit holds each cell as a float64: a number as itself, a label as its position in
+    """Describes one column of `x`.
+
+    The audit holds each cell as a float64: a number as itself, a label as its position in
     `labels`, and a blank as NaN.
     """
 
@@ -19,7 +21,7 @@ class Column(NamedTuple):
     description: str = ""
     """The column's own dtype, for messages."""
     dtype: torch.dtype = torch.float64
-    """The float type whose rounding the column's values go through."""
+    """The float dtype that the column's values are rounded to before the model sees them."""
     limits: tuple[float, float] = (-np.inf, np.inf)
     labels: Sequence[Any] = ()
 

@@ -1,4 +1,4 @@
-"""Confirms what the search found on the model itself, and puts it in the user's own terms."""
+"""Confirms the search's findings on the original model, in the user's own columns and units."""
 
 from typing import Any
 
@@ -17,8 +17,9 @@ FIRST_PAIRS = 16
 
 
 def confirm(pairs: Pairs, sign: int, native: ModelAdapter) -> tuple[Pairs, list[float]] | None:
-    """The worst of `pairs` that the model puts in the wrong order when called on it alone."""
-    # The first few nearly always hold. They fail where a jump lies elsewhere in the model's dtype.
+    """Returns the worst of `pairs` that still violates in a batch of its own, and its outputs."""
+    # One of the first few pairs is nearly always confirmed. The rest are for a jump that lies at
+    # a slightly different place in the model's own dtype than in the float64 copy.
     for part in torch.arange(len(pairs.drop), device="cpu").tensor_split([FIRST_PAIRS]):
         if not len(part):
             break
@@ -33,7 +34,7 @@ def confirm(pairs: Pairs, sign: int, native: ModelAdapter) -> tuple[Pairs, list[
 
 
 def as_input(point: Tensor, rows: Rows, space: Space, dtype: torch.dtype) -> Any:
-    """One point as a tensor, or as a frame of one row if `x` has columns that are not numbers."""
+    """Returns `point` as a tensor, or as a one-row frame if `x` has non-numeric columns."""
     values = space.decode(point[None])
     if rows.frame is not None and not rows.numeric:
         return rows.frame.build(values.numpy().copy())
@@ -76,7 +77,7 @@ def _as_array(values: Tensor) -> Any:
 
 
 def trace(points: Tensor, target: Target, pair: Pairs | None, rows: Rows, noise: Noise) -> Curves:
-    """What `plot` draws, so that the report need not hold on to the model."""
+    """Evaluates the curves that `plot` draws, so that the report need not keep the model."""
     _, feature, sign = target.constraint
     space, column, output = noise.space, int(target.columns[-1]), int(target.outputs[-1])
     low, high = space.low[feature].item(), space.high[feature].item()

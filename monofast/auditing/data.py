@@ -1,4 +1,4 @@
-"""The audited rows, read a chunk at a time."""
+"""Reads the audited rows, a chunk at a time."""
 
 import copy
 import math
@@ -15,13 +15,13 @@ from monofast.auditing.frames import as_frame
 
 
 def to_float64(values: Any) -> Tensor:
-    """A tensor, array or frame of numbers as the audit holds them: float64, on the CPU."""
+    """Converts a tensor, array or frame of numbers to a float64 tensor on the CPU."""
     if isinstance(values, Tensor) and not values.is_complex():
         return values.detach().cpu().double()
     if isinstance(values, Tensor) or getattr(getattr(values, "dtype", None), "kind", "") == "c":
         raise TypeError("complex numbers have no order")
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(np.float64).filled(np.nan)
+        values = np.ma.filled(values.astype(np.float64), np.nan)
     if hasattr(values, "iloc"):
         values = values.to_numpy(dtype=np.float64, na_value=np.nan)
     return torch.from_numpy(np.array(values, dtype=np.float64, order="C"))
@@ -32,7 +32,7 @@ def uniform(generator: torch.Generator, *shape: int) -> Tensor:
 
 
 class Rows:
-    """A tensor, array or frame of inputs, whose numbers are never copied whole."""
+    """Wraps the tensor, array or frame `x`, without copying all of its numbers at once."""
 
     def __init__(
         self, x: Any, feature_names: Sequence[Any] | None, fitted: list[Any] | None
@@ -55,7 +55,7 @@ class Rows:
         self.names = choose_names(feature_names, own, fitted, self.features)
         self.device = x.device if self.is_tensor else torch.device("cpu")
         self.integer_dtype: torch.dtype | None = None
-        """The dtype of a tensor or array that holds no floats."""
+        """The dtype to fall back on if `x` is a tensor or array of integers or booleans."""
         if self.frame is None:
             self._rows = x.reshape(-1, self.features)
             self.dtype = self._float_dtype(x)
@@ -67,7 +67,7 @@ class Rows:
         self.numeric = all(column.numeric for column in self.columns)
 
     def _float_dtype(self, x: Any) -> torch.dtype:
-        """The type in which a plain callable gets its inputs."""
+        """Returns the dtype in which a callable other than a module gets its inputs."""
         if isinstance(x, Tensor):
             if x.is_complex():
                 raise TypeError(f"x must hold real numbers, got {x.dtype}")
@@ -87,11 +87,11 @@ class Rows:
 
     @property
     def steps(self) -> int:
-        """The time steps in one row."""
+        """The number of time steps in one row."""
         return math.prod(self.row_shape[:-1])
 
     def as_series(self) -> "Rows":
-        """The same data with one row for each entry of the first axis, flattened step by step."""
+        """Returns the same data with each whole series as one row, flattened step by step."""
         series = copy.copy(self)
         series.count, series.row_shape = self.shape[0], self.shape[1:]
         series._rows = self._rows.reshape(series.count, -1)
@@ -105,7 +105,7 @@ class Rows:
             yield self._read(slice(start, start + size))
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        """`count` rows, drawn with replacement."""
+        """Draws `count` rows with replacement."""
         index = torch.randint(self.count, (count,), generator=generator, device="cpu")
         return self._read(index.numpy())
 

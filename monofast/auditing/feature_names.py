@@ -1,4 +1,4 @@
-"""Keeps the names in `x`, in `feature_names` and in a fitted model on the same columns."""
+"""Checks that `x`, `feature_names` and a fitted model agree on the name of each column."""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from monofast.spec.monotone import read_feature_names
 
 
 def fitted_names(model: Any) -> list[Any] | None:
-    """The columns that the estimator behind a method such as `predict` was fitted on."""
+    """Returns the column names that a model records, also through a method such as `predict`."""
     while isinstance(model, functools.partial):
         model = model.func
     owner = getattr(model, "__self__", model)
@@ -23,7 +23,7 @@ def fitted_names(model: Any) -> list[Any] | None:
             names = names() if type(owner).__name__ == "Booster" else None
         if names is not None and not isinstance(names, str) and hasattr(names, "__len__"):
             names = [str(name) if isinstance(name, str) else name for name in names]
-            made_up = [f"Column_{index}" for index in range(len(names))]  # LightGBM, for an array
+            made_up = [f"Column_{index}" for index in range(len(names))]  # LightGBM's defaults
             return None if names == made_up else names
     return None
 
@@ -31,7 +31,7 @@ def fitted_names(model: Any) -> list[Any] | None:
 def choose_names(
     given: Sequence[Any] | None, own: list[Any] | None, fitted: list[Any] | None, features: int
 ) -> list[Any] | None:
-    """The features' names. `given` may rename a column, but not after another column."""
+    """Returns the features' names. `given` may rename a column, but not to another's name."""
     source, known = "x", own
     if own is None and fitted is not None and len(fitted) == features:
         source, known = "the model", fitted
@@ -48,13 +48,13 @@ def choose_names(
 
 
 def misplaced(names: list[Any], known: list[Any]) -> Any:
-    """The first of `names` that `known` has at another position, or None."""
+    """Returns the first of `names` that `known` has at another position, or None."""
     position = positions(names, known)
     return next((names[i] for i, at in enumerate(position) if at not in (None, i)), None)
 
 
 def positions(names: list[Any], known: list[Any]) -> list[int | None]:
-    """Where `known` has each of `names`. LightGBM stores a name's spaces as underscores."""
+    """Finds each of `names` in `known`, where LightGBM has turned spaces into underscores."""
     exact = {name: index for index, name in enumerate(known)}
     loose = {str(name).replace(" ", "_"): index for index, name in enumerate(known)}
     return [exact.get(name, loose.get(str(name).replace(" ", "_"))) for name in names]

@@ -13,27 +13,31 @@ _SORTABLE = {"boolean", "integer", "floating", "mixed-integer-float", "decimal",
 
 
 class Codec(NamedTuple):
+    """Converts one column of a frame to float64 and back."""
+
     column: Column
     read: Callable[[Any], np.ndarray]
-    """From a slice or an array of row numbers to float64 values."""
+    """Returns the float64 values at a slice or an array of row numbers."""
     write: Callable[[np.ndarray], Any]
-    """From float64 values to a column of the original dtype."""
+    """Builds a column of the original dtype from float64 values."""
 
 
 class Frame(Protocol):
+    """What the audit needs from a data frame of any library."""
+
     names: list[Any]
     codecs: list[Codec]
     count: int
 
     def build(self, values: np.ndarray) -> Any:
-        """`[rows, columns]` as a frame of the original library, column order and dtypes."""
+        """Converts `[rows, columns]` to a frame with the original library, columns and dtypes."""
 
     def build_floats(self, values: np.ndarray) -> Any:
-        """The same frame, with every column in the dtype of `values`."""
+        """Builds the same frame, but with every column in the dtype of `values`."""
 
 
 def as_frame(x: Any) -> Frame | None:
-    """`x` as a `Frame`, or None if it is no data frame."""
+    """Wraps `x` as a `Frame`, or returns None if it is not a data frame."""
     if hasattr(x, "iloc") and x.ndim == 2:
         return PandasFrame(x)
     return NarwhalsFrame(x) if hasattr(x, "collect") or hasattr(x, "columns") else None
@@ -150,7 +154,7 @@ def _narwhals_codec(series: Any) -> Codec:
         keeps_nan = dtype.is_float() and bool(series.drop_nulls().is_nan().any())
 
         def read(index: Any) -> np.ndarray:
-            """These libraries tell NaN from null, so NaN's sign keeps the two blanks apart."""
+            """Reads null as NaN and NaN as -NaN, since these libraries tell the two apart."""
             cells = series[index]
             values = cells.cast(nw.Float64).to_numpy()
             if nullable and keeps_nan:

@@ -1,4 +1,8 @@
-"""Finds the kind of table that a model takes, without hiding its refusal of the columns."""
+"""Finds the input format that a model accepts: a frame, an array or a tensor, and its dtype.
+
+A model that rejects the columns of a frame is never retried with a bare array, since it would then
+read the wrong columns without complaint.
+"""
 
 import contextlib
 import copy
@@ -27,21 +31,21 @@ _ABOUT_DTYPES = re.compile(r"dtype|scalar type|bool|object|\bcast|ufunc|NAType|\
 
 
 class Feed(NamedTuple):
-    """One way to call a model."""
+    """Calls a model with one input format."""
 
     call: Callable[[Tensor], Any]
     """Takes float64 `[rows, columns]`, which it may overwrite."""
     dtype: torch.dtype
-    """The float type that holds a whole row."""
+    """The float dtype in which the report gives a whole row."""
     dtypes: list[torch.dtype]
-    """The float type that each feature is rounded to."""
+    """The float dtype that each feature is rounded to."""
 
 
 def find_feed(model: Any, rows: Rows, trial: Tensor) -> Feed:
-    """The first way of calling `model` that works on the `trial` rows.
+    """Returns the first input format in which `model` accepts the `trial` rows.
 
     Raises:
-        Exception: The model's own error on the first way, if no way works.
+        Exception: The model's own error for the first format, if it accepts none.
     """
     fitted = fitted_names(model)
     if isinstance(model, nn.Module) and rows.numeric:
@@ -60,7 +64,7 @@ def find_feed(model: Any, rows: Rows, trial: Tensor) -> Feed:
 
 
 def float64_feed(model: Any, rows: Rows, native: Feed, trial: Tensor) -> Feed | None:
-    """A float64 copy of a module, which tells a dip from rounding; None if it cannot be had."""
+    """Makes a float64 copy of a module, to tell small dips from rounding, or returns None."""
     if not isinstance(model, nn.Module) or native.dtype == torch.float64 or not rows.numeric:
         return None
     if sum(parameter.numel() for parameter in model.parameters()) > MAX_COPIED_PARAMETERS:
@@ -70,7 +74,7 @@ def float64_feed(model: Any, rows: Rows, native: Feed, trial: Tensor) -> Feed | 
         twin = copy.deepcopy(model).double()
         feed = _feed(lambda x: twin(x.to(own.device)), rows, torch.float64)
         feed.call(trial.clone())
-    except Exception:  # it cannot be copied, or it fixes its own types: audit it as it is
+    except Exception:  # the module cannot be copied, or hard-codes its dtypes
         return None
     return feed
 
@@ -90,7 +94,11 @@ def _feed(call: Callable[[Tensor], Any], rows: Rows, dtype: torch.dtype) -> Feed
 
 
 def _bare_feeds(model: Any, rows: Rows) -> list[Feed]:
-    """Tensors like a module's own; for a callable, arrays too, first unless `x` is a tensor."""
+    """Lists the formats without column names, in the order in which to try them.
+
+    A module gets tensors of its own dtype and device. Another callable is offered arrays too, and
+    gets them first unless `x` is a tensor.
+    """
     dtype, device = rows.dtype, rows.device
     if isinstance(model, nn.Module):
         tensors = (t for t in chain(model.parameters(), model.buffers()) if t.is_floating_point())
@@ -114,7 +122,7 @@ def _bare_feeds(model: Any, rows: Rows) -> list[Feed]:
 
 
 def _named_feeds(model: Any, rows: Rows, names: list[Any]) -> list[Feed]:
-    """An array under the names that the model was fitted on, which it may select columns by."""
+    """Wraps an array in a frame with the fitted names, for a model that selects by name."""
     try:
         pandas = importlib.import_module("pandas")
     except ImportError:
@@ -135,7 +143,7 @@ def _first_that_works(feeds: list[Feed], trial: Tensor) -> Feed:
 
 
 def _frame_feed(model: Any, rows: Rows, trial: Tensor) -> Feed:
-    """Frames like `x`, unless the model's error shows that it takes floats or no frames at all."""
+    """Passes frames like `x`, unless the model's error shows that it needs floats or arrays."""
     frame = rows.frame
     assert frame is not None
     dtypes = [column.dtype for column in rows.columns]
@@ -155,9 +163,9 @@ def _frame_feed(model: Any, rows: Rows, trial: Tensor) -> Feed:
         if not rows.numeric and (takes_no_frames or isinstance(model, nn.Module)):
             feature = next(f for f, column in enumerate(rows.columns) if not column.numeric)
             raise TypeError(
-                f"model takes no data frame, so column {rows.name(feature)!r} of x must hold real "
-                f"numbers, got {rows.columns[feature].description}; encode the column, or pass a "
-                "function that takes the frame"
+                f"model does not accept a data frame, so column {rows.name(feature)!r} of x must "
+                f"hold real numbers, got {rows.columns[feature].description}; encode the column, "
+                "or pass a function that takes the frame"
             ) from error
         note = "The audit gave the model rows of x, as a frame with x's columns and dtypes."
         if not isinstance(error, KeyError) and not _ABOUT_COLUMNS.search(str(error)):
@@ -165,7 +173,8 @@ def _frame_feed(model: Any, rows: Rows, trial: Tensor) -> Feed:
         add_note(error, note)
         raise
     if rows.numeric and hasattr(returned, "shape") and returned.shape[:1] != (len(trial),):
-        with contextlib.suppress(Exception):  # a loop over a frame runs over its columns
+        # A model that loops over its input has gone through the frame's columns, not its rows.
+        with contextlib.suppress(Exception):
             return _first_that_works(_bare_feeds(model, rows), trial)
     return feed
 
@@ -205,6 +214,6 @@ def _check_column_order(model: Any, rows: Rows, fitted: list[Any], feed: Feed) -
         if by_name.allclose(as_given, equal_nan=True):
             return
     raise ValueError(
-        f"model was fitted on the columns {fitted} and reads them by position, but x has {name!r} "
+        f"model expects the columns {fitted} and reads them by position, but x has {name!r} "
         "in another place; put x's columns in the model's order"
     )

@@ -11,8 +11,9 @@ from monofast.auditing.data import uniform
 class Space:
     """A box of points, in which every column with levels has them at consecutive whole numbers.
 
-    A column whose levels have gaps is held by rank, and `tables` has the value at each rank. A
-    series has one column per step and feature, so column `f` can speak for feature `f`.
+    A column whose levels have gaps is encoded by rank, and `tables` has the value at each rank. A
+    series has one column per time step and feature. All steps have the same range, so column `f`
+    also describes feature `f`.
     """
 
     def __init__(
@@ -25,7 +26,7 @@ class Space:
         one_hot: list[tuple[list[int], bool]],
     ) -> None:
         self.whole, self.tables = whole, tables
-        self.one_hot: list[tuple[list[int], bool]] = []  # the box's corners are not one-hot
+        self.one_hot: list[tuple[list[int], bool]] = []  # set last: the corners are not one-hot
         self.dtypes = [torch.float64 if c in tables else dtype for c, dtype in enumerate(dtypes)]
         self._is_whole, self._any_whole = whole.tolist(), bool(whole.any())
         self._narrow = {
@@ -43,7 +44,7 @@ class Space:
         return bool(self._is_whole[column])
 
     def encode(self, values: Tensor) -> Tensor:
-        """The points for rows of `values`."""
+        """Replaces each value by its rank, in the columns that have a table."""
         points = values.clone() if self.tables else values
         for column, table in self.tables.items():
             cells = values[:, column].contiguous()
@@ -51,7 +52,7 @@ class Space:
         return points
 
     def decode(self, points: Tensor) -> Tensor:
-        """The values at `points`, with all the tables looked up at once."""
+        """Replaces each rank by its value, looking up all the tables at once."""
         if not self.tables:
             return points
         ranks = points.index_select(1, self._ranked)
@@ -66,7 +67,7 @@ class Space:
         )
 
     def round(self, points: Tensor) -> Tensor:
-        """`points` on their levels, and rounded as the model will see them."""
+        """Moves `points` to their nearest levels, and rounds them to the model's dtypes."""
         raw = points
         if self._any_whole:
             points = points.round().where(self.whole, points) + 0.0  # no negative zeros
@@ -85,7 +86,7 @@ class Space:
         return positions.to(self.dtypes[column]).double()
 
     def sample(self, count: int, generator: torch.Generator) -> Tensor:
-        """Uniform points, in which the lowest and the highest level are as likely as the others."""
+        """Draws uniform points. The lowest and the highest level are as likely as the others."""
         margin = 0.499 * self.whole
         fractions = uniform(generator, count, len(self.low))
         return self.round(self.low - margin + (self.width + 2 * margin) * fractions)

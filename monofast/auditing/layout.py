@@ -27,7 +27,10 @@ def check_rows_alone(adapter: ModelAdapter, points: Tensor, eps: float) -> None:
     """Refuses a model whose output for a row depends on chance, or on the rest of its batch."""
     if _treats_rows_alone(adapter, points, eps):
         return
-    reason = "treat each row alone (is dropout or batch norm in training mode?)"
+    reason = (
+        "treat each row alone. If it wraps a module with dropout or batch norm, call eval() on "
+        "that module, or pass the module itself"
+    )
     if adapter.series:
         reason = (
             "treat each row alone. x must be [batch, time, features], so wrap a time-first model "
@@ -43,7 +46,7 @@ def _treats_rows_alone(adapter: ModelAdapter, points: Tensor, eps: float) -> boo
     again = torch.cat([adapter(half) for half in points.chunk(2)])
     if not agree(outputs, again, max(eps, SINGLE)):
         return False
-    # A batch of the same size rounds in the same way, so far weaker mixing shows in it.
+    # Batches of equal size round identically, so replacing half the rows reveals weaker mixing.
     finite = outputs.where(outputs.isfinite(), outputs.nanmedian(0).values)
     spread = finite.amax(0) - finite.amin(0)
     allowed = max(eps, SINGLE) ** 0.5 * spread + 64 * eps * finite.abs().amax(0)
@@ -56,7 +59,7 @@ def _treats_rows_alone(adapter: ModelAdapter, points: Tensor, eps: float) -> boo
 
 
 def choose_layout(model: Any, rows: Rows, sequence: bool | None, batch_size: int) -> Layout:
-    """`rows`, or the same as series if the model mixes steps, and notes for the report."""
+    """Reads `rows` as series if the model mixes time steps, and otherwise one by one."""
     if len(rows.shape) == 2 and sequence:
         raise ValueError(
             f"sequence=True needs x of shape [batch, time, features], got {rows.shape}"
@@ -88,7 +91,7 @@ def choose_layout(model: Any, rows: Rows, sequence: bool | None, batch_size: int
 def _compare_layouts(
     model: Any, rows: Rows, trial: Tensor, batch_size: int
 ) -> tuple[bool, list[str]]:
-    """Whether the model is row-wise, and a note if it gives another answer in the other layout."""
+    """Returns whether the model is row-wise, and a note if the other layout also works."""
     flat = trial.reshape(-1, rows.features)
     try:
         adapter = ModelAdapter(find_feed(model, rows, flat[:batch_size]), batch_size, series=False)
@@ -97,7 +100,7 @@ def _compare_layouts(
         eps = max(known_eps(adapter, by_row, [0]), suspected_eps(adapter, flat, by_row))
         if not _treats_rows_alone(adapter, flat, eps):
             return False, []
-    except Exception:  # it takes no flat rows; if it takes no series either, that error is raised
+    except Exception:  # the model rejects flat rows; if it rejects series too, the user sees that
         return False, []
     try:
         feed = find_feed(model, rows.as_series(), trial)
@@ -108,8 +111,9 @@ def _compare_layouts(
     others = flat[uniform(torch.Generator().manual_seed(0), len(flat)).argsort()].view_as(steps)
 
     def changes_unless(kept: Tensor) -> Tensor:
-        """Which outputs change when the steps that are not `kept` do. The shape stays, and so
-        does the rounding, which lets a weak link between steps show.
+        """Marks the outputs that change when the steps outside `kept` are replaced.
+
+        The input keeps its shape and so rounds identically, which reveals even weak mixing.
         """
         again = to_float64(feed.call(steps.where(kept[..., None], others).flatten(1)))
         return (again - whole).abs() > 4 * eps * whole.abs().nan_to_num().max()
@@ -120,12 +124,13 @@ def _compare_layouts(
         kept = uniform(torch.Generator().manual_seed(1), *steps.shape[:2]) < 0.5
         if not changes_unless(kept).reshape(by_row.shape)[kept.flatten()].any():
             return True, []
-    # x[:, 0] picks a feature of rows but a step of series, and so leaves the features' axis.
+    # In a row-wise model, x[:, 0] selects a feature. On series it selects a time step instead, so
+    # the result still has a feature axis.
     keeps_features = whole.shape[-1:] == (rows.features,) and 1 < rows.features != by_row.shape[1]
-    if keeps_features and rows.shape[1] == rows.features:  # the axis that is left may be time
+    if keeps_features and rows.shape[1] == rows.features:  # the remaining axis may be time
         longer = _on_longer(model, rows, trial, 1)
         keeps_features = longer is not None and longer.numel() == whole.numel()
-    # net(x)[:, k] picks an output of rows, but one step of series, with all of its outputs.
+    # Likewise, net(x)[:, k] selects an output of rows, but all outputs at one step of series.
     picks_output, length = False, rows.shape[1]
     if not row_output and whole.shape[:-1] == (len(trial), *rows.shape[2:-1]):
         time = torch.arange(steps.shape[1], device="cpu") * length // steps.shape[1]
@@ -141,7 +146,7 @@ def _compare_layouts(
 
 
 def _reads_time_last(model: Any, series: Rows, trial: Tensor) -> bool:
-    """Whether the model convolves along the last axis, or reads any length of that axis alone."""
+    """Whether the model convolves along the last axis, or lets only that axis vary in length."""
     feed, x = find_feed(model, series, trial), trial.view(len(trial), *series.row_shape)
     convolved = []
 
@@ -164,7 +169,7 @@ def _reads_time_last(model: Any, series: Rows, trial: Tensor) -> bool:
 
 
 def _on_longer(model: Any, rows: Rows, trial: Tensor, axis: int) -> Tensor | None:
-    """The flattened outputs for `trial` at twice the length in `axis`, if the model takes that."""
+    """Returns the flat outputs for `trial` doubled along `axis`, or None if the model fails."""
     series = rows.as_series()
     x = trial.view(len(trial), *series.row_shape)
     longer = torch.cat([x, x.roll(1, 0)], axis)

@@ -1,4 +1,4 @@
-"""The measurements of one audit: the noise, the rates and the search, within a budget."""
+"""Measures the noise and the rates, and runs the search, within a budget of model calls."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -29,14 +29,17 @@ PILOT_POINTS = 512
 SAMPLES, FEWEST_SAMPLES = 16384, 256
 FEWEST_ROUNDS = 4
 FULL_BUDGET_FEATURES = 16
-"""Up to this many features get the default budget each. More of them share that total, since
-each evaluation costs time in proportion to the features."""
+"""Up to this many constrained features get the default budget each. Any more divide that total
+among them, since the time of each evaluation also grows with the number of features."""
 SECOND_LOOKS = 6
 """Of the constraints that a brief search leaves clean, this many also get the full search."""
 
 
 class Measurements:
-    """Calls `native`, the model itself, on the `rows` and on points of the `space`."""
+    """Measures a model on the `rows` and on points of the `space`.
+
+    `native` is the model in its own dtype. `noise.adapter` may be a float64 copy of it.
+    """
 
     def __init__(
         self,
@@ -53,19 +56,19 @@ class Measurements:
         self._by_feature = {target.constraint.feature: target for target in targets}
         self.brief = samples is None and len(self._by_feature) > FULL_BUDGET_FEATURES
         self._full = SAMPLES if samples is None else samples
-        # A series is stepped once for each of its time steps.
+        # A series costs one evaluation for each of its time steps, so it gets fewer points.
         self.samples = samples or _per_feature(SAMPLES // rows.steps, len(self._by_feature))
         self.pilot = self._draw(PILOT_POINTS)
         self.pilot_rows = self.pilot[: PILOT_POINTS // 2]
         self.noise = self._least_noise(model)
 
     def _draw(self, count: int) -> Tensor:
-        """Given rows, then as many box points."""
+        """Draws `count` points: the first half from the given rows, and the rest from the box."""
         given = self.space.encode(self.rows.sample(count // 2, self.generator))
         return torch.cat([self.space.round(given), self.space.sample(count // 2, self.generator)])
 
     def _least_noise(self, model: Any) -> Noise:
-        """The noise of the model, or of its float64 copy where that computes the same function."""
+        """Measures the noise of a float64 copy if that agrees with the model, or else its own."""
         native, pilot, features = self.native, self.pilot, list(self._by_feature)
         outputs = native(pilot)
         eps, inside = known_eps(native, outputs, features), suspected_eps(native, pilot, outputs)
@@ -98,7 +101,7 @@ class Measurements:
         }
 
     def rates(self, targets: list[Target], steps: dict[int, Steps]) -> list[tuple[Tally, Tally]]:
-        """Each target's tallies, on the rows and on the box."""
+        """Counts each target's violations, on the rows and on the box."""
         size, native, noise = self.native.batch_size, self.native, self.noise
 
         def box_points() -> Iterator[Tensor]:
@@ -111,7 +114,7 @@ class Measurements:
         return list(zip(on_rows, on_box, strict=True))
 
     def search(self, tallies: list[tuple[Tally, Tally]]) -> list[Pairs]:
-        """For each target, the pairs whose drop is not noise, worst first."""
+        """Returns, for each target, the pairs whose drop exceeds the noise, worst first."""
         suspects = [
             Pairs.join([tally.suspects for tally in both if tally.suspects is not None])
             for both in tallies
@@ -139,7 +142,7 @@ class Measurements:
         return [result.pairs for result in found]
 
     def steps_over_jumps(self, found: list[Pairs], steps: dict[int, Steps]) -> dict[int, Steps]:
-        """New steps for the features whose wrong-way jumps the given `steps` do not show."""
+        """Returns new steps for the features that have wrong-way jumps which `steps` miss."""
         better: dict[int, Steps] = {}
         for target, pairs in zip(self.targets, found, strict=True):
             feature = target.constraint.feature

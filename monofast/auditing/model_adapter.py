@@ -11,7 +11,7 @@ from monofast.auditing.input_space import Space
 class ModelAdapter:
     """A model as a function from float64 `[points, columns]` to float64 `[points, outputs]`.
 
-    Without a `space`, it takes rows as `Rows` reads them.
+    With a `space`, it takes that space's encoded points. Without one, it takes the values of `x`.
     """
 
     def __init__(
@@ -26,12 +26,12 @@ class ModelAdapter:
         """The first input with a value in a `constrained` column and no finite output."""
 
     def __call__(self, points: Tensor) -> Tensor:
-        """Infinite outputs come back as NaN, so that no comparison with them holds."""
+        """Evaluates `points`. Infinite outputs become NaN, so that every comparison is false."""
         outputs = [self._batch(batch.clone()) for batch in points.split(self.batch_size)]
         return self._finite(torch.cat(outputs), points)
 
     def along(self, points: Tensor, column: int | Tensor, positions: Tensor) -> Tensor:
-        """`[points, positions, outputs]`, with `column` of each point set to its `positions`."""
+        """Evaluates each point with `column` at its `positions`: `[points, positions, outputs]`."""
         size = max(1, self.batch_size // positions.shape[1])
         outputs = []
         for start in range(0, len(points), size):
@@ -59,7 +59,7 @@ class ModelAdapter:
         return outputs.where(finite, torch.nan)
 
     def _batch(self, points: Tensor) -> Tensor:
-        """The model may write to `points`."""
+        """Calls the model on one batch, which it may overwrite, and checks the result's shape."""
         try:
             returned = self.feed.call(points if self.space is None else self.space.decode(points))
         except Exception as error:
@@ -74,7 +74,8 @@ class ModelAdapter:
             outputs = to_float64(returned)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
-                f"model must return one tensor or array of real numbers, got {type(returned).__name__}"
+                "model must return one tensor or array of real numbers, got "
+                f"{type(returned).__name__}; wrap it in a function that picks the output to audit"
             ) from error
         if len(points) == 1 and (outputs.ndim < 2 or (self.series and len(outputs) != 1)):
             outputs = outputs.reshape(1, -1)  # the model squeezed the row away
@@ -96,7 +97,7 @@ class ModelAdapter:
 
 
 def moved(points: Tensor, column: int | Tensor, positions: Tensor) -> Tensor:
-    """`[points * positions, columns]`: each point once for each of its `positions` in `column`."""
+    """Repeats each point with `column` at each of its `positions`, and flattens to rows."""
     copies = points[:, None].expand(-1, positions.shape[1], -1)
     copies = copies.clone(memory_format=torch.contiguous_format)
     if isinstance(column, int):

@@ -12,17 +12,21 @@ from monofast.auditing.precision import SINGLE
 
 STENCIL = 16
 ROUGHNESS_TO_NOISE = 16.0
-"""The roughness of white noise is about 0.85 of its deviation, so this allows 13."""
+"""White noise has a roughness of about 0.85 standard deviations, so this tolerates 13 of them."""
 CLEAR_CUT = 64.0
-"""A drop this many times the usual noise needs no measurement of the noise around it."""
+"""A drop this many times the usual noise counts without a measurement of the local noise."""
 FLAT = 2 * SINGLE
-"""A slope that moves the output by less than this fraction of it, over the whole range, is flat."""
+"""A slope counts as flat if, over the whole range, it moves the output by under this fraction."""
 DENSE_LEVELS = 2**16
-"""With this many levels in a column, a line along them is short enough to measure noise on."""
+"""A column with this many levels is fine enough to measure noise along, like a continuous one."""
 
 
 class Pairs(NamedTuple):
-    """Inputs that equal `points`, except that each one's `column` takes its two `ends`."""
+    """Pairs of inputs that may violate a constraint.
+
+    Pair `i` is `points[i]` with `column[i]` set to each of `ends[i]`. From the lower end to the
+    higher, output `output[i]` moves the wrong way by `drop[i]`. Noise explains `tolerance[i]`.
+    """
 
     points: Tensor
     column: Tensor
@@ -33,7 +37,7 @@ class Pairs(NamedTuple):
 
     @property
     def score(self) -> Tensor:
-        """The drop where it is above the noise, and otherwise minus the slope."""
+        """Ranks the pairs: by the drop where it exceeds the noise, and else by minus the slope."""
         excess = self.drop - self.tolerance
         score = excess.where(excess > 0, excess / (self.ends[:, 1] - self.ends[:, 0]))
         return score.nan_to_num(-torch.inf, neginf=-torch.inf)
@@ -50,7 +54,7 @@ class Pairs(NamedTuple):
 
 
 class Noise:
-    """The rounding noise of a adapter with the spacing `eps`, measured at the `pilot` points."""
+    """The rounding noise of a model with machine epsilon `eps`, measured at the `pilot` points."""
 
     def __init__(
         self,
@@ -74,25 +78,25 @@ class Noise:
         self._spread = finite.amax(0) - finite.amin(0)
         roughness = self._roughness(pilot[:128]).nanmedian(0).values.nan_to_num()
         if eps <= SINGLE and not self._movable[space.width > 0].all():
-            # No line runs between levels, so their noise is assumed to be a long sum's.
+            # Noise cannot be measured along discrete columns, so assume that of a long sum.
             roughness = roughness.maximum(eps * self.magnitude)
         self._usual = eps * self.magnitude + ROUGHNESS_TO_NOISE * roughness
 
     def tolerance(
         self, output: int | Tensor, before: Tensor, after: Tensor, fraction: Tensor
     ) -> Tensor:
-        """The largest meaningless change between outputs `fraction` of a feature's range apart."""
+        """Returns the largest drop to ignore, for inputs a `fraction` of the range apart."""
         size = before.abs().maximum(after.abs())
         flat = FLAT * fraction * (size + self.magnitude[output])
         return self._usual[output] + 2 * self.eps * size + flat
 
     def exceeds(self, pairs: Pairs) -> Tensor:
-        """Whether each pair's drop tops its tolerance and the local noise.
+        """Returns whether each pair's drop exceeds both its tolerance and the local noise.
 
-        Noise can be far above its usual level, where large terms cancel.
+        The local noise can be far above the usual noise where large terms cancel.
         """
         real = pairs.drop > pairs.tolerance
-        for _ in range(2):  # among thousands of pairs, a single measurement sometimes falls short
+        for _ in range(2):  # among thousands of pairs, one measurement sometimes comes out too low
             doubtful = (real & (pairs.drop < CLEAR_CUT * pairs.tolerance)).nonzero().flatten()
             if not len(doubtful) or not self._movable.any():
                 break
@@ -104,11 +108,12 @@ class Noise:
         return real
 
     def _roughness(self, points: Tensor) -> Tensor:
-        """Per output, the median distance from the chord, along a short line from each point.
+        """Measures how far each output strays from linear, on a short line from each point.
 
-        The points of a line are far enough apart to round differently, and too close for
-        curvature to show. Uneven gaps keep out of step with a sawtooth error, and the median
-        ignores a kink or a jump.
+        The result is the median distance of an output from the chord through its two neighbours.
+        The points of a line are far enough apart to round differently, and too close for curvature
+        to show. Uneven gaps avoid aliasing with a sawtooth error, and the median ignores a kink or
+        a jump.
         """
         low, high = self.space.low, self.space.high
         digits_in_range = (high - low) / (self.eps * low.abs().maximum(high.abs()))
@@ -116,7 +121,7 @@ class Noise:
             (digits_in_range.where(self._movable, torch.inf).min() / 512).clamp(2, 16)
         )
         gaps = (1 + longest_gap * uniform(self._generator, len(points), STENCIL, 1)).floor()
-        # Whole multiples of the last digit stay on the line: rounding the inputs is no noise.
+        # Move by whole multiples of the last digit, so that rounding the inputs adds no error.
         length = (high - low) * min(STENCIL * self.eps ** (2 / 3), 1 / 4)
         digit = (self.eps * (points.abs() + 2 * length).log2().floor().exp2()).clamp(min=1e-300)
         digit = digit.maximum(self.space.whole)
@@ -139,5 +144,5 @@ class Noise:
 
 
 def of_output(values: Tensor, output: Tensor) -> Tensor:
-    """From `[points, positions, outputs]`, each point's own `output`."""
+    """Selects each point's own `output` from `[points, positions, outputs]`."""
     return values.gather(2, output.view(-1, 1, 1).expand(*values.shape[:2], 1))[:, :, 0]

@@ -14,7 +14,7 @@ from monofast.auditing.targets import Target
 SINGLE = torch.finfo(torch.float32).eps
 LINES, CELLS = 64, 256
 FEW_PLACES = 4
-"""A model's own rules lower the output at a few thresholds, and rounding does so all over."""
+"""Drops at up to this many places are the model's own thresholds; rounding drops everywhere."""
 _REDUCED_EPS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 _PRODUCTS = {
     "linear",
@@ -31,7 +31,7 @@ _PRODUCTS = {
 
 
 def known_eps(adapter: ModelAdapter, outputs: Tensor, features: list[int]) -> float:
-    """The spacing of the narrowest type that `features` go in as, or the outputs come out as."""
+    """Returns the machine epsilon of the narrowest dtype among `features` and the outputs."""
     dtypes = [adapter.output_dtype, *(adapter.feed.dtypes[feature] for feature in features)]
     if _were_rounded_to(torch.float32, outputs):
         dtypes.append(torch.float32)
@@ -39,9 +39,9 @@ def known_eps(adapter: ModelAdapter, outputs: Tensor, features: list[int]) -> fl
 
 
 def suspected_eps(adapter: ModelAdapter, points: Tensor, outputs: Tensor) -> float:
-    """The spacing of a reduced precision that the model seems to use inside, or 0."""
+    """Returns the epsilon of a reduced precision that the model seems to use inside, or 0."""
     products = _Products()
-    with contextlib.suppress(Exception), products:  # a compiled model may refuse to be watched
+    with contextlib.suppress(Exception), products:  # a compiled model may reject the mode
         adapter(points[:8])
     halves = (torch.bfloat16, torch.float16)
     used = [t for t in halves if t in products.dtypes or _were_rounded_to(t, outputs)]
@@ -49,7 +49,7 @@ def suspected_eps(adapter: ModelAdapter, points: Tensor, outputs: Tensor) -> flo
 
 
 def product_eps(dtype: torch.dtype) -> float:
-    """The spacing to which torch has been allowed to round the factors of a matrix product."""
+    """Returns the epsilon of TF32 or bfloat16 if torch may use them in float32 products, or 0."""
     if dtype is not torch.float32:
         return 0.0
     libraries: list[Any] = [torch.backends.cuda, torch.backends.mkldnn]
@@ -72,10 +72,11 @@ class _Products(TorchFunctionMode):
 
 
 def _were_rounded_to(dtype: torch.dtype, outputs: Tensor) -> bool:
-    """Outputs that were widened on the way out still fit the narrow type.
+    """Whether `outputs` were computed in `dtype` and then upcast, judging by their values.
 
-    So do a scorecard's, which are exact: they are whole, or else round and either few or spaced
-    more widely than the type would space them.
+    Such outputs are all representable in `dtype`, but so are a scorecard's exact points. Outputs
+    count as exact if they are whole numbers, or if they are multiples of 1/16 that are either few
+    or further apart than neighbouring values of `dtype`.
     """
     values = outputs[outputs.isfinite()].unique()
     if not values.equal(values.to(dtype).double()) or not values.frac().any():
@@ -91,8 +92,8 @@ def drops_like_rounding(
 ) -> bool:
     """Whether the outputs' drops along the features are scattered, as those of rounding are.
 
-    A suspected precision excuses drops only then, since exact outputs can fit any type by chance.
-    `eps` is the precision that is known.
+    Only then does a suspected precision excuse drops, since exact outputs can fit a narrow dtype
+    by chance. `eps` is the epsilon of the precision that is known for certain.
     """
     points = points[:: max(1, len(points) // LINES)]
 
@@ -107,13 +108,13 @@ def drops_like_rounding(
         values = adapter.along(points, column, grid.expand(len(points), -1))[:, :, output]
         drops = falls(values, target)
         places = int(drops.any(0).sum())
-        if len(grid) > CELLS:  # the slope makes up for small drops over so long a cell
+        if len(grid) > CELLS:  # over cells this long, the slope can hide a small drop
             fine = torch.linspace(low, high, len(points) * CELLS, dtype=torch.float64, device="cpu")
             fine = space.round_column(fine, column).view(len(points), CELLS)
             close = adapter.along(points, column, fine)[:, :, output]
             places = max(places, int(falls(close, target).sum()))
         for cell in (drops.double().mean(0) > 0.9).nonzero().flatten().tolist():
-            # A drop that comes whatever the output's last digits are is a rule's.
+            # A drop at the same place on nearly every line, at many output values, is real.
             places -= len(values[:, cell].unique()) > 2 * FEW_PLACES
         if places > (FEW_PLACES if len(grid) > 4 * FEW_PLACES else 0):
             return True
@@ -121,6 +122,6 @@ def drops_like_rounding(
 
 
 def agree(first: Tensor, second: Tensor, eps: float) -> bool:
-    """Whether two evaluations of the same points share at least half their digits."""
+    """Whether two evaluations of the same points agree in at least half their digits."""
     size = first.abs().nan_to_num().amax(0)
     return not ((first - second).abs() > eps**0.5 * size).any()

@@ -14,7 +14,7 @@ from monofast.spec.box import Bounds, read_bounds
 from monofast.spec.monotone import columns_by_name, feature_index
 
 FEW_LEVELS, ROWS_PER_LEVEL = 32, 4
-"""A constrained feature skips the whole numbers that `x` lacks if its values are few and recur."""
+"""A constrained feature takes only its values in `x` if they are this few, and recur this often."""
 COARSE_LEVELS = 128
 """In a range with no more whole numbers than this, a dip can easily lie between two of them."""
 FEW_ROWS = 8
@@ -85,12 +85,15 @@ def choose_space(
     )
     width = space.width[: rows.features].numpy()
     for feature in np.flatnonzero(~np.isfinite(width) & ~np.isnan(low)).tolist():
-        raise ValueError(f"the range of feature {rows.name(feature)!r} overflows {dtypes[feature]}")
+        raise ValueError(
+            f"the range of feature {rows.name(feature)!r} overflows {dtypes[feature]}; rescale the "
+            "feature, or audit the model in a wider dtype"
+        )
     for feature in constrained:
         if width[feature] == 0:
             raise ValueError(
                 f"feature {rows.name(feature)!r} has a sign, but only one value in its range, so "
-                "nothing can be tested; give it wider bounds or more levels, or take its sign away"
+                "nothing can be tested; give it wider bounds or more levels, or remove its sign"
             )
     floats = [
         feature
@@ -140,17 +143,17 @@ def _check_can_move(name: Any, column: Column, filled: int) -> None:
     if not filled:
         raise ValueError(
             f"feature {name!r} has a sign, but is blank in every row of x, so nothing can be "
-            "tested; pass rows that have it, or take its sign away"
+            "tested; pass rows that have it, or remove its sign"
         )
     if column.kind == "unordered":
         raise ValueError(
             f"feature {name!r} has a sign, but its values ({column.description}) have no order; "
-            "make it an ordered category, a polars Enum or a number, or take its sign away"
+            "make it an ordered category, a polars Enum or a number, or remove its sign"
         )
 
 
 def _around(value: float, whole: bool, column: Column) -> tuple[float, float]:
-    """A range for a feature with a single value. A lone 0 or 1 is most likely a flag."""
+    """Guesses a range for a feature with a single value. A lone 0 or 1 is most likely a flag."""
     if value in (0, 1):
         return 0, 1
     low, high = value - abs(value) / 2, value + max(abs(value), 1)
@@ -171,7 +174,10 @@ def _levels_within(rows: Rows, feature: int, low: float, high: float) -> tuple[f
 
 
 def _read_bounds(bounds: Bounds | None, rows: Rows) -> np.ndarray:
-    """`[2, features]`, infinite where `bounds` is silent. Only a dict speaks for labels."""
+    """Returns the bounds as `[2, features]`, with infinite ends for the features without any.
+
+    Only a dict can bound a column of labels.
+    """
     if not isinstance(bounds, Mapping):
         given = read_bounds(bounds, rows.features, rows.names).numpy()
         given[:, [not column.numeric for column in rows.columns]] = np.inf
@@ -196,7 +202,7 @@ def _label_bounds(name: Any, column: Column, pair: Any) -> Any:
     if column.kind == "unordered":
         raise ValueError(
             f"bounds gives feature {name!r} a range, but its values ({column.description}) have "
-            "no order; drop the rows that do not matter instead"
+            "no order; leave it out of bounds, and filter the rows of x instead"
         )
     labels = list(column.labels)
     if not isinstance(pair, (tuple, list)) or not all(end in labels for end in pair):

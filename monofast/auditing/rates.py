@@ -22,7 +22,7 @@ class Tally:
     """One constraint's counts."""
 
     tested: int = 0
-    """The points at which the feature is not blank."""
+    """The number of points at which the feature is not blank."""
     violations: int = 0
     suspects: Pairs | None = None
     """The steps with the largest drop, where the search starts."""
@@ -50,14 +50,15 @@ class _Move:
         self.there = noise.adapter.along(points, column, other_end)[:, 0]
 
     def judge(self, target: Target) -> tuple[Pairs, Tensor]:
-        """Each point's step at its worst output, and whether that is a violation, as NaN is."""
+        """Returns each step's pair at its worst output, and whether it violates or gives NaN."""
         noise, outputs, count = self.noise, target.outputs, len(self.points)
         here, there = (y.index_select(1, outputs) for y in (self.here, self.there))
         drop = target.constraint.sign * torch.where(self.up, here - there, there - here)
         fraction = self.ends.diff() / noise.space.width[self.column]
         usual = noise.tolerance(outputs, here, there, fraction)
         output = outputs.expand(count, -1)
-        if len(outputs) > 1:  # an output that ignores the step is no lead; NaN counts as largest
+        if len(outputs) > 1:
+            # An output that did not change gives the search nothing to follow. NaN ranks first.
             worst = (drop - usual).where(drop != 0, -math.inf).argmax(1, keepdim=True)
             output, drop, usual = (field.gather(1, worst) for field in (output, drop, usual))
         column = torch.tensor(self.column, device="cpu").expand(count)
@@ -82,7 +83,7 @@ def scan(
         by_feature[target.constraint.feature].append((target, tally))
     for points in chunks:
         here = native(points)
-        if noise.adapter is not native:  # an overflow shows in the model's own type only
+        if noise.adapter is not native:  # the float64 copy would hide an overflow
             here = noise.adapter(points).where(here.isfinite(), torch.nan)
         for feature, group in by_feature.items():
             columns = group[0][0].columns
@@ -104,10 +105,10 @@ def scan(
 
 @functools.lru_cache(maxsize=256)
 def upper_bound(violations: int, points: int, confidence: float) -> float:
-    """The exact one-sided bound on a binomial rate (Clopper and Pearson, 1934)."""
+    """Returns the exact one-sided bound on a binomial rate (Clopper and Pearson, 1934)."""
     if violations == points:
         return 1.0
-    # At rates above the observed one, counts ten deviations below it add nothing.
+    # Counts more than ten standard deviations below the observed one have negligible mass.
     first = max(0, violations - 10 * math.isqrt(violations) - 50)
     counts = torch.arange(first, violations + 1, dtype=torch.float64, device="cpu")
     log_choose = math.lgamma(points + 1) - (counts + 1).lgamma() - (points - counts + 1).lgamma()

@@ -1,4 +1,4 @@
-"""What an audit found."""
+"""The results of an audit. Pickles name this module, so it must keep its path."""
 
 from dataclasses import dataclass, field
 from os import PathLike
@@ -17,27 +17,49 @@ CONFIDENCE = 0.95
 
 @dataclass(frozen=True, eq=False)
 class Counterexample:
-    """Two inputs that differ in one feature, for which the model returned the wrong order."""
+    """Two inputs that differ in one feature, and whose outputs are in the wrong order.
+
+    The outputs come from the audited model itself, so anyone can reproduce them.
+
+    Attributes:
+        output: The index of the output that violates the constraint.
+        feature: The index of the feature in which the inputs differ.
+        sign: The constraint's sign: +1 if the output must not fall, and -1 if it must not rise.
+        x_low: The input with the lower value of the feature. It is a CPU tensor in the model's
+            dtype, or a frame of one row if `x` has columns that are not numbers.
+        x_high: The input with the higher value, in the same form.
+        y_low: The model's output at `x_low`.
+        y_high: The model's output at `x_high`.
+        drop: How far the output moved the wrong way. It is always positive.
+        pair: Both inputs, as two rows of the same kind of table as `x`.
+        values: The feature's lower and higher value, as numbers or as labels.
+        time: The time step at which two series differ, or None for single rows.
+        output_time: The time step of the violating output, or None unless the model has an output
+            for each step.
+
+    Example:
+        >>> def price(x):
+        ...     return 10 * x[:, 0] - 15 * (x[:, 0] == 3)
+        >>> bedrooms = torch.tensor([[1], [2], [3], [4]])
+        >>> (worst,) = mf.audit(price, [+1], bedrooms, samples=256).counterexamples
+        >>> worst.values, worst.drop
+        ((2, 3), 5.0)
+        >>> price(worst.pair).tolist()
+        [20.0, 15.0]
+    """
 
     output: int
     feature: int
     sign: int
     x_low: Any
-    """The input with the lower value of the feature: a CPU tensor in the model's dtype or, if `x`
-    has columns that are not numbers, a frame of one row."""
     x_high: Any
     y_low: float
-    """The model's output at `x_low`."""
     y_high: float
     # These have defaults so that a pickle without them still opens.
     pair: Any = None
-    """Both inputs, as two rows of the same kind of table as `x`."""
     values: tuple[Any, ...] = ()
-    """The feature's lower and higher value, as numbers or as labels."""
     time: int | None = None
-    """In a series, the step at which the feature differs."""
     output_time: int | None = None
-    """The step of the output that went wrong, if the model has an output for each step."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "values" not in state:
@@ -67,33 +89,63 @@ class Curves(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AuditReport:
-    """The result of `audit`. Rates, bounds and steps are tensors with one value per constraint."""
+    """The result of `audit`. Print it for a summary.
+
+    Rates, bounds, steps and counts are tensors with one value for each of `constraints`.
+
+    Attributes:
+        ok: Whether the audit tested at least one constraint, and found no violating point, no
+            counterexample and no NaN. This is evidence and not a proof. It is also the report's
+            truth value, so `assert audit(...)` works.
+        constraints: The audited constraints, each as `(output, feature, sign)`.
+        feature_names: The name of each feature, or None if they have no names.
+        rows: The number of rows in `x`, or of series.
+        tested: The number of rows behind `data_rate`: those in which the feature is not blank.
+        samples: The number of box points.
+        data_rate: The fraction of the tested rows at which a step up the feature moves the output
+            the wrong way. At the top of the feature's range, the step goes down.
+        box_rate: The same fraction, of points drawn uniformly from the box.
+        data_bound: An exact (Clopper-Pearson) 95% upper bound on the rate for new rows like these,
+            for each constraint taken alone. It assumes independent rows that the model was not
+            trained on.
+        box_bound: The same bound, on the rate in the box.
+        step: The main step that the rates were measured with, in the feature's units.
+        box: The low and the high end of each feature's audited range.
+        counterexamples: The worst `Counterexample` found for each constraint that has one.
+        non_finite: An input for which the model returned NaN or infinity, in the form of a
+            counterexample's `x_low`, or None. Such points count as violating.
+        notes: What the audit assumed or left out, in sentences. Printing the report shows them.
+
+    Example:
+        >>> x = torch.linspace(0, 1, 100)[:, None]
+        >>> print(mf.audit(torch.exp, [+1], x, feature_names=["dose"], samples=256))
+        No violation found: 100 rows, 256 box points and a search.
+        <BLANKLINE>
+        feature   must       on rows      on box       worst drop
+        dose      not fall   0% (2.95%)   0% (1.16%)   none found
+        <BLANKLINE>
+        Fractions of violating points, with 95% upper bounds in brackets.
+        A search can miss a violation: this is evidence only.
+    """
 
     constraints: tuple[Requirement, ...]
     feature_names: list[Any] | None
     rows: int
     samples: int
     data_rate: Tensor
-    """The share of the tested rows at which a step in the feature goes the wrong way."""
     box_rate: Tensor
-    """The same share, of points drawn uniformly from the box."""
     data_bound: Tensor
-    """An upper bound on the rate for new rows like these, at 95% confidence."""
     box_bound: Tensor
     step: Tensor
-    """The step behind the rates, in the feature's units."""
     box: tuple[Tensor, Tensor]
     counterexamples: list[Counterexample]
-    """The worst one found for each constraint that has any."""
     non_finite: Any
-    """An input for which the model returned NaN or infinity, in the form of `x_low`; or None."""
     notes: list[str]
     curves: list[Curves] = field(repr=False)
     tested: Tensor = None  # type: ignore[assignment]
-    """The number of rows behind `data_rate`: those in which the feature is not blank."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A report that was pickled without `tested` had no blanks."""
+        """Fills in `tested` for older pickles, which come from audits that allowed no blanks."""
         everything = torch.full((len(state["constraints"]),), state["rows"], device="cpu")
         self.__dict__.update({"tested": everything, **state})
 
@@ -104,16 +156,16 @@ class AuditReport:
         return bool(self.constraints) and not found and self.non_finite is None
 
     def __bool__(self) -> bool:
-        """So that `assert audit(...)` cannot pass by accident."""
+        """Returns `ok`, so that `assert audit(...)` cannot pass by accident."""
         return self.ok
 
     def counterexample(self, constraint: Requirement) -> Counterexample | None:
-        """The counterexample to one of `constraints`, if any was found."""
+        """Returns the counterexample to one of `constraints`, if any was found."""
         matches = (c for c in self.counterexamples if (c.output, c.feature) == constraint[:2])
         return next(matches, None)
 
     def label(self, constraint: Requirement) -> str:
-        """The feature's name, and the output where more than the first is constrained."""
+        """Returns the feature's name, with the output unless only the first one is constrained."""
         output, feature, _ = constraint
         name = feature if self.feature_names is None else self.feature_names[feature]
         text = f"x[{name}]" if isinstance(name, int) else str(name)
@@ -140,7 +192,7 @@ class AuditReport:
 
     def __repr__(self) -> str:
         if not self.constraints:
-            return "Nothing was audited: monotone constrains no feature."
+            return "Nothing was audited: monotone constrains no feature. Give one a sign, +1 or -1."
         table = [["feature", "must", "on rows", "on box", "worst drop"]]
         details = []
         for index, constraint in enumerate(self.constraints):
@@ -165,7 +217,7 @@ class AuditReport:
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
         verdict = "No violation found" if self.ok else "Violations found"
-        legend = f"Shares of violating points, with {CONFIDENCE:.0%} upper bounds in brackets."
+        legend = f"Fractions of violating points, with {CONFIDENCE:.0%} upper bounds in brackets."
         caveat = ["A search can miss a violation: this is evidence only."] if self.ok else []
         head = f"{verdict}: {self.rows:,} rows, {self.samples:,} box points and a search."
         return "\n".join([head, "", *lines, "", legend, *details, *self.notes, *caveat])
@@ -180,7 +232,7 @@ def _at(time: int | None) -> str:
 
 
 def _from_to(start: Any, end: Any) -> str:
-    """Both values, with enough digits to tell them apart."""
+    """Formats both values with enough digits to tell them apart."""
     if not isinstance(start, float):
         return f"from {start} to {end}"
     digits = next((n for n in range(4, 17) if f"{start:.{n - 1}g}" != f"{end:.{n - 1}g}"), 17)

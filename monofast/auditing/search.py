@@ -1,9 +1,10 @@
 """Searches for the pair of inputs that breaks a constraint most, using model calls alone.
 
-1. Sweep the feature along many segments, long and short.
-2. Zoom in where the slope is lowest, or lower than on both sides: a dip too narrow to hit still
-   takes away from the rise of the cell that holds it.
-3. Climb: mutate the best pairs in every feature, toward a lower slope and then a larger drop.
+1. Sweep the feature along many segments, long and short, each divided into cells.
+2. Zoom in on the cells with the lowest slope, and on notches, whose slope is lower than on both
+   sides. A dip too narrow to hit still lowers the slope of the cell that contains it.
+3. Climb: mutate the best pairs in every feature, toward a lower slope and then a larger drop. A
+   lineage is one starting pair and its mutations.
 """
 
 import math
@@ -17,7 +18,7 @@ from monofast.auditing.noise import Noise, Pairs, of_output
 from monofast.auditing.targets import Target
 
 CELLS = 32
-"""Per segment. A zoom takes four cells and splits each in eight, so it keeps their points."""
+"""The cells per segment. A zoom splits four cells in eight each, so it revisits their ends."""
 ZOOMS = 5
 ROUNDS = 24
 CHILDREN = 16
@@ -26,7 +27,7 @@ KINKS = 8
 
 
 class Lines(NamedTuple):
-    """Lines through `points`, each along its own `column`, on which one `output` is watched."""
+    """Lines through `points`, each along its own `column`, and the `output` to track on each."""
 
     points: Tensor
     column: Tensor
@@ -41,7 +42,7 @@ class Lines(NamedTuple):
 
 
 class Kinks(NamedTuple):
-    """Points near which some feature bends the output sharply, within `radius` of its range."""
+    """Points near which the output bends sharply. `radius` is a fraction of a feature's range."""
 
     points: Tensor
     radius: float
@@ -88,7 +89,7 @@ class Search:
     def run(
         self, starts: Tensor, suspects: Pairs, kinks: Kinks | None = None, rounds: int = ROUNDS
     ) -> Found:
-        """Searches from `starts` and `suspects`; a brief search has `kinks`, and zooms in once."""
+        """Searches from `starts` and `suspects`. A brief one takes `kinks`, and zooms in less."""
         lineages = 2 * max(2, len(starts) // 32)
         lines, spans = self._segments(self._lines(starts), Lines(*suspects[:3]), kinks)
         explored, slope = self._explore(lines, spans, lineages)
@@ -107,7 +108,7 @@ class Search:
         return Found(pairs.take(self.noise.exceeds(pairs)), promise)
 
     def _lines(self, points: Tensor) -> Lines:
-        """Gives the time steps turns. Half the lines watch their own step's output."""
+        """Gives each point a random time step to move. Half track the output of that step."""
         columns, outputs = self.target.columns, self.target.outputs
         turn = torch.arange(len(points), device="cpu")
         step = watched = turn * 0
@@ -120,7 +121,11 @@ class Search:
     def _segments(
         self, starts: Lines, suspects: Lines, kinks: Kinks | None
     ) -> tuple[Lines, Tensor]:
-        """Whole lines, short segments that tile the range evenly and by the data, and suspects."""
+        """Returns the lines to sweep first, and the span of each.
+
+        The spans are the whole range, short segments that tile it evenly and by the quantiles of
+        the data, and windows around the suspects and the kinks.
+        """
         count = len(starts.points)
         even = torch.linspace(self.low, self.high, count + 1, dtype=torch.float64, device="cpu")
         by_data = self._position(starts).nan_to_num(self.high).sort().values[::2].unfold(0, 2, 1)
@@ -143,13 +148,13 @@ class Search:
         return lines.points.gather(1, lines.column[:, None])[:, 0]
 
     def _whole_range(self, count: int) -> Tensor:
-        """Spans that overhang the range by one cell, each with its grid in another place."""
+        """Returns spans one cell longer than the range, each shifted so that its grid differs."""
         cell = self.width / (CELLS - 1)
         middle = (self.low + self.high) / 2 + cell * (uniform(self.generator, count) - 0.5)
         return self._window(middle, cell * CELLS / 2)
 
     def _window(self, middle: Tensor, radius: Tensor | float) -> Tensor:
-        if self.space.has_levels(self.feature):  # a shorter one may hold a single level
+        if self.space.has_levels(self.feature):  # a narrower window may hold only one level
             radius = torch.as_tensor(radius, dtype=torch.float64, device="cpu").clamp(min=1)
         return torch.stack([middle - radius, middle + radius], dim=1)
 
@@ -161,7 +166,7 @@ class Search:
         pairs, grid, first = self._sweep(lines, spans)
         found = [pairs]
         if self.space.has_levels(self.feature) and self.width < CELLS:
-            return found, first  # a whole line has met every level
+            return found, first  # the sweep of the whole range has visited every level
         notch = first[:, :-2].minimum(first[:, 2:]) - first[:, 1:-1]
         depth, notch_cell = notch.nan_to_num(-math.inf, posinf=-math.inf).max(1)
         lowest, lowest_cell = first.min(1)
@@ -180,7 +185,7 @@ class Search:
         return found, first
 
     def _sweep(self, lines: Lines, spans: Tensor) -> tuple[Pairs, Tensor, Tensor]:
-        """The best pair of each segment, its grid, and an upper bound on each cell's slope."""
+        """Returns each segment's best pair, its grid, and an upper bound on each cell's slope."""
         fractions = torch.linspace(0, 1, CELLS + 1, dtype=torch.float64, device="cpu")
         grid = spans[:, :1].lerp(spans[:, 1:], fractions)
         positions = self.space.round_column(grid.clamp(self.low, self.high), self.feature)
@@ -206,7 +211,7 @@ class Search:
         count, columns = len(parents.drop) * CHILDREN, len(low)
         lineage = torch.arange(count, device="cpu") % len(parents.drop)
         for _ in range(rounds):
-            # Each child has its own reach, and changes between one feature and all of them.
+            # Each child draws how far it moves, and how many features move, from one to all.
             reach = 2 * 1000 ** -uniform(self.generator, count, 1)
             chance = columns ** -uniform(self.generator, count, 1)
             moved = uniform(self.generator, count, columns) < chance
@@ -225,7 +230,7 @@ class Search:
 
     @staticmethod
     def _best_of(rivals: list[Pairs]) -> Pairs:
-        """The best pair of each lineage; pair `i` of any rival is of lineage `i % lineages`."""
+        """Returns the best pair of each lineage. Pair `i` belongs to lineage `i % lineages`."""
         lineages = len(rivals[0].drop)
         pairs = Pairs.join(rivals)
         winner = pairs.score.view(-1, lineages).argmax(0)
@@ -243,7 +248,10 @@ class Search:
         return Pairs(*lines, ends, (before - after).where(fraction > 0, torch.nan), tolerance)
 
     def _signed(self, lines: Lines, positions: Tensor) -> tuple[Lines, Tensor]:
-        """The watched output, times the sign. A line turns to another step's output that drops."""
+        """Evaluates the tracked output of each line, times the sign.
+
+        In a series, a line switches to the output of another time step if that one drops.
+        """
         values = self.sign * self.noise.adapter.along(lines.points, lines.column, positions)
         outputs = self.target.outputs
         if len(outputs) > 1:

@@ -1,4 +1,4 @@
-"""Chooses the steps behind the rates. A point violates if any of its feature's steps does."""
+"""Chooses the step sizes for the rates. A point violates if any of the steps from it does."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from monofast.auditing.noise import Noise, Pairs, of_output
 from monofast.auditing.targets import Target
 
 CROWDED = 1 / 32
-"""If the middle half of the rows spans less than this fraction of a range, it has a heavy tail."""
+"""A feature is heavy-tailed if the middle half of the rows spans less than this of its range."""
 SINGLE_STEP_LEVELS = 128
 """A feature with more levels than this also takes the step of a continuous one."""
 JUMP_CELLS, JUMP_ZOOMS, JUMP_LINES = 16, 5, 16
@@ -18,7 +18,7 @@ LONGEST_STEP = 1 / 8
 
 class Steps(NamedTuple):
     on_box: list[float]
-    """The first is the one that the report names."""
+    """The steps taken from box points. The report shows the first one."""
     on_rows: list[float]
     over_jumps: bool = False
     """Whether the first step was chosen to cross the output's jumps."""
@@ -30,7 +30,7 @@ def given_steps(noise: Noise, feature: int, fraction: float) -> Steps:
 
 
 def default_steps(noise: Noise, target: Target, pilot: Tensor, observed: Tensor) -> Steps:
-    """Steps for the feature of `target`, whose values in some rows are `observed`."""
+    """Chooses the steps for `target`'s feature, given its `observed` values in some rows."""
     feature, space = target.constraint.feature, noise.space
     width, observed = space.width[feature].item(), observed[~observed.isnan()]
     step = _on_levels(noise, feature, width * min(noise.eps ** (1 / 3), 1 / 16))
@@ -69,7 +69,7 @@ def _moves_in_jumps(noise: Noise, column: int, pilot: Tensor, step: float) -> bo
 
 
 def step_ends(noise: Noise, feature: int, here: Tensor, step: float) -> Tensor:
-    """`[points, 2]`: each value `here` of `feature`, and one `step` above, or below at the top."""
+    """Pairs each value `here` with the one a `step` above, or below at the top: `[points, 2]`."""
     low, high = noise.space.low[feature].item(), noise.space.high[feature].item()
     dtype = noise.adapter.feed.dtypes[feature % len(noise.adapter.feed.dtypes)]
     dtype = torch.float64 if feature in noise.space.tables else dtype
@@ -84,11 +84,11 @@ def step_ends(noise: Noise, feature: int, here: Tensor, step: float) -> Tensor:
 def step_over_jumps(
     noise: Noise, target: Target, pilot: Tensor, found: Pairs, current: float
 ) -> float | None:
-    """A step that shows the wrong-way jumps of an otherwise smooth output, if `current` won't.
+    """Finds a step that reveals wrong-way jumps in a smooth output, if `current` misses them.
 
-    A short step lands on a jump almost never, and a long one lets the slope make up for it. So this
+    A short step almost never crosses a jump, and a long one lets the slope make up for it. So this
     finds jumps, within the `found` pairs and along lines through the `pilot` points, and returns
-    the longest step that is still wrong across the typical one.
+    the longest step over which the output still drops across a typical jump.
     """
     feature, space = target.constraint.feature, noise.space
     low, high = space.low[feature].item(), space.high[feature].item()
@@ -98,7 +98,7 @@ def step_over_jumps(
     points = torch.cat([found.points, pilot[:: max(1, len(pilot) // JUMP_LINES)]])
     lines = len(points) - len(found.drop)
     column, output = (torch.cat([own, own[:1].expand(lines)]) for own in found[1:3])
-    # Each line covers a quarter of the range, so that a smooth dip cannot draw all of them.
+    # Each line covers a quarter of the range, so that one smooth dip cannot attract all of them.
     starts = low + (high - low) * (torch.arange(lines, device="cpu").double() % 4) / 4
     ends = torch.cat([found.ends, torch.stack([starts, starts + (high - low) / 4], 1)])
 
