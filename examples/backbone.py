@@ -3,7 +3,8 @@
     torchrun --standalone --nproc-per-node 2 examples/backbone.py
 
 A listing's chance of a sale depends on its text, falls with its price and rises with its rating.
-The data is synthetic, and misleads: its dearest listings sell a little better again.
+The synthetic data contradicts the price constraint: the most expensive listings sell a little
+better than mid-priced ones.
 """
 
 import argparse
@@ -32,13 +33,13 @@ class Model(nn.Module):
         )
 
     def forward(self, tokens: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the head's input for the constraint."""
+        """Returns the logits, and the head's input, which the constraint needs."""
         joined = torch.cat([self.encoder(self.embed(tokens)).mean(1), features], 1)
         return self.head(joined)[:, 0], joined
 
 
 def listings(count: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens, then price and rating, and the chance of a sale."""
+    """Draws each listing's tokens, its price and rating, and its chance of a sale."""
     tokens = torch.randint(VOCABULARY, (count, LENGTH), device=device)
     features = torch.rand(count, 2, device=device)
     price, rating = features.T
@@ -49,7 +50,7 @@ def listings(count: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
 def train(
     device: torch.device, steps: int, compiler: str = "inductor"
 ) -> tuple[Model, mf.MonotoneConstraint]:
-    """Runs on each rank of an initialised process group."""
+    """Trains the model. Call it on each rank of an initialised process group."""
     torch.manual_seed(dist.get_rank())
     model = Model().to(device)
     replica = DistributedDataParallel(model)

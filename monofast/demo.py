@@ -31,14 +31,14 @@ def grid(side: int = 101) -> Tensor:
 
 
 def observe(coefficients: Sequence[float] = (), noise: float = NOISE) -> tuple[Tensor, Tensor]:
-    """Random points, and the surface's noisy heights there."""
+    """Draws random points, and the surface's noisy heights there."""
     x = torch.rand(POINTS, 2)
     return x, surface(x, *coefficients) + noise * torch.randn(POINTS, 1)
 
 
 @torch.no_grad()
 def fit_error(model: nn.Module, coefficients: Sequence[float] = ()) -> float:
-    """The mean squared distance from the true surface."""
+    """Returns the mean squared distance from the true surface."""
     return F.mse_loss(model(grid()), surface(grid(), *coefficients)).item()
 
 
@@ -76,7 +76,7 @@ def fit(
 
 
 def autograd_step(model: nn.Module, x: Tensor, y: Tensor, probes: int = 3 * 128) -> Step:
-    """The paper's step in plain PyTorch, on as many probes as `MonotoneConstraint` draws."""
+    """Returns the paper's step in plain PyTorch, with as many probes as `MonotoneConstraint`."""
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=True)
     mu, t, alpha, dual_lr = torch.zeros(2), 1e-4, 0.1, 10
 
@@ -93,7 +93,7 @@ def autograd_step(model: nn.Module, x: Tensor, y: Tensor, probes: int = 3 * 128)
 
 
 def seconds_per_step(steps: Sequence[Step], rounds: int = 15, repeats: int = 20) -> list[float]:
-    """Medians over rounds in which the steps take turns, so that a busy machine slows all alike."""
+    """Returns each step's median time. They take turns, so a busy machine slows all alike."""
     times: list[list[float]] = [[] for _ in steps]
     for _ in range(rounds):
         for step, own in zip(steps, times, strict=True):

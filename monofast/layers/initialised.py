@@ -1,8 +1,9 @@
-"""First values for a module's tensors, however the module came by its memory.
+"""Initialises a module's tensors, also when the module was built on the meta device.
 
-`from_pretrained` of transformers builds a model on the meta device. It assigns each tensor of the
-checkpoint with a mark on it, and unmarked empty memory for each other one. It then initialises the
-layer types that it knows, and puts the same mark on every module. That mark is our cue.
+`from_pretrained` in transformers builds a model on the meta device. It assigns the checkpoint's
+tensors with `_is_hf_initialized` set on them, and uninitialised memory for all other tensors. It
+then initialises only the layer types that it knows, and sets the same attribute on every module.
+When it does so on one of our modules, that module fills its remaining tensors.
 """
 
 from collections.abc import Iterable
@@ -28,7 +29,7 @@ class Initialised(nn.Module):
     _maybe_empty: tuple[str, ...] = ()  # the tensors whose memory may never have been written
 
     def _first_values(self) -> dict[str, Tensor]:
-        """A value for each of this module's own parameters and buffers."""
+        """Returns an initial value for each of this module's own parameters and buffers."""
         raise NotImplementedError
 
     def reset_parameters(self) -> None:
@@ -46,7 +47,7 @@ class Initialised(nn.Module):
     @torch.no_grad()
     def _fill(self, names: Iterable[str]) -> None:
         wanted = set(names)
-        if not wanted:  # drawing values would move the random generator
+        if not wanted:  # drawing values would advance the random generator
             return
         for name, value in self._first_values().items():
             if name in wanted:

@@ -1,4 +1,4 @@
-"""What a state dict says about the function that its weights were trained for."""
+"""Records a layer's settings in its state dict, so that other layers refuse its weights."""
 
 from typing import Any
 
@@ -13,19 +13,20 @@ _TEXT_BYTES = 32  # fixed, since a distributed checkpoint loads only into tensor
 class Recorded(nn.Module):
     """A module that saves a record beside its weights, and refuses weights with another record.
 
-    The record is computed from the module, so nothing that is loaded or averaged can change it.
+    The record encodes the settings that give the weights their meaning, such as the activation. It
+    is computed from the module, so nothing that is loaded or averaged can change it.
     """
 
     def _record(self) -> np.ndarray:
-        """Values among -1, 0 and +1, which every dtype holds exactly."""
+        """Encodes this module's settings as -1, 0 and +1, which every dtype holds exactly."""
         raise NotImplementedError
 
     def _conflict(self, saved: np.ndarray) -> str | None:
-        """How the record `saved` differs from this module's, if it does."""
+        """Describes how the record `saved` differs from this module's, or returns None."""
         raise NotImplementedError
 
     def get_extra_state(self) -> Tensor:
-        # Floating point, because an average that is written back into integers is truncated.
+        # The record is floating-point, because weight averaging would truncate integers.
         like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
         return torch.tensor(self._record(), dtype=like.dtype, device=like.device)
 
@@ -33,10 +34,10 @@ class Recorded(nn.Module):
         self._check(state, "")
 
     def _check(self, state: Tensor | None, key: str) -> None:
-        if state is None or state.untyped_storage().device.type == "meta":  # or a fake tensor
+        if state is None or state.untyped_storage().device.type == "meta":  # fake tensors too
             return
         saved = state.detach().cpu().double().numpy()
-        if size := np.abs(saved).max():  # the weights of an average need not add up to 1
+        if size := np.abs(saved).max():  # an average of checkpoints may have scaled the record
             saved = saved / size
         conflict: str | None = "is damaged, or is an average over different models"
         if np.allclose(saved, saved.round(), rtol=0, atol=0.05):
@@ -51,17 +52,18 @@ class Recorded(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any
     ) -> None:
-        # torch would check each record only after it has copied the weights before it.
+        # Check the submodules' records first, so that a refused load overwrites none of them.
         for path, module in self.named_modules(prefix=prefix[:-1], remove_duplicate=False):
             if isinstance(module, Recorded):
                 key = f"{path}.{_KEY}" if path else _KEY
                 module._check(state_dict.get(key), key)
-        state_dict.setdefault(prefix + _KEY, self.get_extra_state())  # weights may come alone
+        # A state dict without a record, such as an older one, loads unchecked.
+        state_dict.setdefault(prefix + _KEY, self.get_extra_state())
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
 
 def encode(text: str) -> np.ndarray:
-    """The bits of a short ASCII text as -1 and +1, or zeros for no text."""
+    """Returns the bits of a short ASCII text as -1 and +1, or zeros for an empty text."""
     data = np.frombuffer(text.encode().ljust(_TEXT_BYTES), np.uint8)
     return np.where(np.unpackbits(data), 1, -1) * bool(text)
 

@@ -1,4 +1,4 @@
-"""What the layers of a switch network share."""
+"""The base class of the layers in a switch network."""
 
 from typing import Any
 
@@ -21,5 +21,5 @@ class SwitchLayer(Recorded, Initialised):
 
 
 def blank_like(parameter: Tensor) -> Tensor:
-    """Unlike `empty_like`, this is a whole plain tensor even if `parameter` is sharded."""
+    """Like `empty_like`, but returns a plain, unsharded tensor even for a sharded `parameter`."""
     return torch.empty(parameter.shape, dtype=parameter.dtype, device=parameter.device)

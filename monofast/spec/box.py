@@ -20,9 +20,10 @@ def read_bounds(
     names: list[Any] | None,
     dtype: torch.dtype = torch.float64,
 ) -> Tensor:
-    """The low and high ends `[2, features]`, in float64; +inf and -inf where `bounds` is silent.
+    """Returns the low and high ends as a float64 tensor `[2, features]`.
 
-    The ends and the widths must be finite in `dtype`.
+    A feature without bounds gets the empty range from +inf to -inf. The given ends, and the widths
+    between them, must be finite in `dtype`.
     """
     box = np.repeat([[np.inf], [-np.inf]], in_features, axis=1)
     ranges: list[tuple[Any, Any]] = [] if bounds is None else [(slice(None), bounds)]
@@ -56,17 +57,20 @@ def read_bounds(
             f"has low {box[0, feature]} and high {box[1, feature]}"
         )
     if (np.abs(box[:, given]) > torch.finfo(dtype).max / 2).any():
-        raise ValueError(f"bounds must be finite in {dtype}, with room for high - low")
+        raise ValueError(
+            f"bounds must be finite in {dtype}, and so must high - low; narrow them, or rescale "
+            "the features"
+        )
     return torch.from_numpy(box)
 
 
 def _may_be_a_pair_per_feature(bounds: Any) -> bool:
-    """With two features, SciPy's form `[(low, high), (low, high)]` has the shape of ours."""
+    """Detects SciPy's form `[(low, high), (low, high)]`, which is ambiguous for two features."""
     match bounds:
         case list([tuple(), tuple()]):
             return True
         case [list() | tuple() as low, list() | tuple() as high]:
-            return list(low) == list(high)  # read as ours, the box would be a single point
+            return list(low) == list(high)  # as (low, high), this would be a single point
     return False
 
 

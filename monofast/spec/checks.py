@@ -19,7 +19,7 @@ def fraction(value: Any, name: str) -> float:
 
 
 def optional_positive(value: Any, name: str) -> float:
-    """Returns a positive setting, or 0 for None, which is how the kernels spell it."""
+    """Returns a positive setting, or 0 for None, since the kernels take 0 to mean unset."""
     if value is None:
         return 0.0
     if not 0 < number(value, name) < math.inf:

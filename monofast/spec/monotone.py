@@ -23,7 +23,7 @@ class Requirement(NamedTuple):
 
 
 def declared_sizes(monotone: Monotone) -> tuple[int | None, int | None]:
-    """The numbers of features and of outputs that `monotone` implies, where it does."""
+    """Returns the numbers of features and of outputs that `monotone` implies, or None for each."""
     signs = _plain(monotone)
     if isinstance(signs, Mapping):
         return None, None
@@ -36,7 +36,7 @@ def parse_monotone(
     out_features: int,
     feature_names: Sequence[Any] | None = None,
 ) -> tuple[Requirement, ...]:
-    """The constraints that `monotone` states, ordered by output and then by feature."""
+    """Returns the constraints that `monotone` states, ordered by output and then by feature."""
     names = columns_by_name(read_feature_names(feature_names, in_features))
     signs = _plain(monotone, names)
     if isinstance(signs, Mapping):
@@ -44,7 +44,8 @@ def parse_monotone(
     elif _is_matrix(signs):
         if len(signs) != out_features:
             raise ValueError(
-                f"monotone has {len(signs)} rows, but the model has {out_features} outputs"
+                f"monotone has {len(signs)} rows, but the model has {out_features} outputs; give "
+                "one row of signs per output"
             )
         rows = [_vector_signs(row, in_features) for row in signs]
     else:
@@ -66,7 +67,7 @@ def constrained_outputs(constraints: Sequence[Requirement]) -> tuple[int, ...]:
 def select_features(
     features: Any, in_features: int, feature_names: Sequence[Any] | None = None
 ) -> Sequence[int]:
-    """The columns that the argument `features` lists; None lists them all."""
+    """Returns the indices of the columns that `features` lists, or all of them for None."""
     names = columns_by_name(read_feature_names(feature_names, in_features))
     if features is None:
         return range(in_features)
@@ -75,7 +76,7 @@ def select_features(
     if not isinstance(keys, (list, tuple, Iterable)):
         raise TypeError(f"features must list columns by index or name, got {features!r}")
     if not names and isinstance(keys, (list, tuple, range)) and not is_compiling():
-        with contextlib.suppress(TypeError):  # any other key is read, or refused, below
+        with contextlib.suppress(TypeError):  # keys that cannot be cached are handled below
             return _remembered_indices(in_features, *keys)
     return [feature_index(key, in_features, names, "features") for key in keys]
 
@@ -83,7 +84,7 @@ def select_features(
 @functools.lru_cache(maxsize=256, typed=True)  # typed, since True is not the column 1
 def _remembered_indices(in_features: int, *keys: Any) -> tuple[int, ...]:
     if not all(isinstance(key, numbers.Integral) for key in keys):
-        raise TypeError("only numbers are remembered, since a tensor's value can change")
+        raise TypeError("only integers are cached, since a tensor's value can change")
     return tuple([feature_index(key, in_features, {}, "features") for key in keys])
 
 
@@ -96,7 +97,7 @@ def read_feature_names(feature_names: Sequence[Any] | None, in_features: int) ->
         raise ValueError(f"feature_names has {len(names)} names for {in_features} features")
     if len(set(names)) != len(names):
         repeated = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"feature_names repeats {repeated!r}")
+        raise ValueError(f"feature_names repeats {repeated!r}; give each column its own name")
     return names
 
 
@@ -105,7 +106,7 @@ def columns_by_name(names: list[Any] | None) -> dict[Any, int]:
 
 
 def feature_index(key: Any, in_features: int, names: dict[Any, int], argument: str) -> int:
-    """The column that `key`, a name or an index given in `argument`, stands for."""
+    """Returns the column of `key`, a name or an index. Errors say that it came from `argument`."""
     if names and not isinstance(key, list) and key in names:
         return names[key]
     if isinstance(key, str):
@@ -138,7 +139,7 @@ def in_column_order(values: Any, names: Collection[Any]) -> Any:
 
 
 def _plain(monotone: Any, names: Collection[Any] = ()) -> Any:
-    """`monotone` as a mapping or as nested lists."""
+    """Converts `monotone` to a mapping or to nested lists."""
     if isinstance(monotone, Mapping):
         return monotone
     if hasattr(monotone, "to_dict") and monotone.ndim == 1:  # a Series: its labels name features
@@ -166,7 +167,10 @@ def _sign(value: Any, feature: Any) -> int:
 
 def _vector_signs(signs: Sequence[Any], in_features: int) -> list[tuple[int, int]]:
     if len(signs) != in_features:
-        raise ValueError(f"monotone has {len(signs)} signs for {in_features} features")
+        raise ValueError(
+            f"monotone has {len(signs)} signs for {in_features} features; give one sign per "
+            "feature, with 0 for an unconstrained one"
+        )
     return [(feature, _sign(value, feature)) for feature, value in enumerate(signs) if value != 0]
 
 

@@ -1,6 +1,7 @@
 """Recovers a constraint's exact values from buffers that have been averaged or cast.
 
-Only a value within rounding of the exact one is put back. Any other was set on purpose.
+A value is restored only if it is within rounding error of the exact one. Any other value was set on
+purpose, and stays.
 """
 
 import torch
@@ -11,7 +12,7 @@ _DRIFT = 1e-3
 
 
 def restore_box(box: Tensor, pinned: Tensor, bounds: Tensor) -> None:
-    """Puts back the given bounds, and the infinite ends of a column that has no range yet."""
+    """Restores the given bounds, and the infinite ends of a column that has no range yet."""
     bounds = bounds.to(box.dtype)
     near = torch.isclose(box, bounds, rtol=_DRIFT, atol=0) & bounds.isfinite()
     box.copy_(torch.where(near | ~box.isfinite(), bounds, box))
@@ -19,13 +20,13 @@ def restore_box(box: Tensor, pinned: Tensor, bounds: Tensor) -> None:
 
 
 def restore_seed(seed: Tensor, exact: Tensor) -> None:
-    # By size, because the largest seeds overflow to negative ones.
+    # Compare magnitudes, because averaging makes the largest seeds overflow to negative ones.
     near = torch.isclose(seed.float().abs(), exact.float().abs(), rtol=_DRIFT, atol=1)
     seed.copy_(torch.where(near, exact, seed))
 
 
 def pinned_bounds(box: Tensor, pinned: Tensor) -> Tensor:
-    """The pinned columns of `box`, in the form that `read_bounds` gives."""
+    """Returns the columns of `box` that the user fixed, in the form that `read_bounds` gives."""
     box = box.cpu().double()
     empty = box.new_tensor([[torch.inf], [-torch.inf]])
     return torch.where(pinned.cpu().bool() & box.isfinite().all(0), box, empty)
@@ -37,7 +38,7 @@ def stands_for(saved: Tensor, exact: Tensor) -> bool:
 
 
 def as_integers(saved: Tensor, likely: Tensor) -> Tensor:
-    """`saved` as integers again. `likely` supplies the digits that a cast has lost."""
+    """Converts `saved` back to integers, taking `likely` wherever a cast of it would match."""
     if not saved.is_floating_point():
         return saved
     saved, likely = saved.cpu(), likely.cpu()

@@ -1,4 +1,4 @@
-"""A constraint's tensors: where they lie, and how they are saved and loaded."""
+"""Holds a constraint's buffers, and moves, saves and loads them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -17,15 +17,17 @@ from monofast.spec.tensors import acc_dtype
 from monofast.training import rounding
 
 FORMAT_VERSION = 2
-"""Of the buffers below, which docs/large-models.md describes and tests/integration has saved."""
+"""The version of the saved buffers. docs/large-models.md describes them."""
 
-# These say which constraint a state belongs to. A saved one is checked, and never copied.
+# These buffers identify the constraint. Loading compares them, and never overwrites them.
 _IDENTITY = ("format_version", "constrained", "source_kinds")
 _RESTORED = (*_IDENTITY, "box", "pinned", "counter")
 
 
 class ConstraintState(Initialised):
-    """The buffers of a `MonotoneConstraint`, at least float32, and what is derived from them.
+    """The buffers of a `MonotoneConstraint`, and the tensors that are derived from them.
+
+    Floating-point buffers stay in float32 or float64, whatever the model's dtype.
 
     Weight averaging writes to every buffer, which truncates the integers and turns the ends of an
     empty box into NaN. It calls no hook, so the damage is undone when the buffers are next used.
@@ -61,7 +63,7 @@ class ConstraintState(Initialised):
             self._expect_empty_tensors()
 
     def _first_values(self) -> dict[str, Tensor]:
-        """Every buffer, as it is before the first step."""
+        """Returns the value of every buffer before the first step."""
         shape = (len(self._sources), len(self.requirements))
         with torch.device("cpu"), torch.inference_mode(False):
             return {
@@ -90,8 +92,8 @@ class ConstraintState(Initialised):
     # Moving
 
     def _place(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Moves the state, and builds beside it what is derived and not saved."""
-        if device.type == "meta":  # the state has values even before the model does
+        """Moves the buffers, and rebuilds the derived, unsaved tensors on the same device."""
+        if device.type == "meta":  # the buffers keep real values while the model is on meta
             device = torch.device("cpu")
         self._move_buffers(device, dtype)
         with torch.inference_mode(False):
@@ -117,13 +119,14 @@ class ConstraintState(Initialised):
 
     @property
     def _placement(self) -> tuple[torch.device, torch.dtype]:
-        """The state's device and dtype. Each call reads this before it hands over the buffers."""
+        """The buffers' device and dtype. Every use reads this first, so it also restores them."""
         self._restore_if_written()
         return self._placed
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ConstraintState":
-        # `fn` works in place, as for `share_memory`, or shows where the state should go. Its own
-        # results are dropped: `to_empty` has no values, and half precision loses small steps.
+        # `fn` either works in place, as for `share_memory`, or only tells us the new device and
+        # dtype. We discard the tensors that it returns, because those from `to_empty` have no
+        # values, and those in half precision would lose small dual steps.
         kept = dict(self._buffers)
         try:
             super()._apply(fn, recurse)
@@ -142,7 +145,7 @@ class ConstraintState(Initialised):
         self._seen_version = _compat.version(state["constrained"])
         if self._half_loaded:
             return
-        # Through `data`, so that a backward pass in waiting sees no change.
+        # Write through `data`, so that a pending backward pass sees no new version of a tensor.
         found = {name: state[name].data for name in _RESTORED}
         exact = {name: self._exact[name].to(found[name].device) for name in _RESTORED}
         for name in _IDENTITY:
@@ -153,7 +156,7 @@ class ConstraintState(Initialised):
     def _restore_if_written(self) -> None:
         if torch.compiler.is_compiling():
             return
-        sentinel: Any = self._buffers["constrained"]  # only a loop over all buffers writes to it
+        sentinel: Any = self._buffers["constrained"]  # only weight averaging writes to this one
         if _compat.version(sentinel) != self._seen_version and not is_traced():
             self._restore()
 
@@ -163,21 +166,22 @@ class ConstraintState(Initialised):
         return super().__getattr__(name)
 
     def named_modules(self, *arguments: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
-        self._restore_if_written()  # `buffers()` of a parent calls nothing else of its children
+        self._restore_if_written()  # a parent's `buffers()` calls no other method of ours
         return super().named_modules(*arguments, **options)
 
     # Saving and loading
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not is_traced():
-            self._restore()  # always, since a write through `data` leaves no trace
+            self._restore()  # unconditionally, since a write through `data` bumps no version
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars:  # a checkpoint that is read into these in place must still be checked
+        if not keep_vars:
+            # Return copies, so that a checkpoint that is loaded in place is still checked.
             for name in _IDENTITY:
                 destination[prefix + name] = destination[prefix + name].clone()
 
     def check_state_dict(self, state: Mapping[str, Any], prefix: str = "") -> None:
-        """Raises if `state` was saved by a constraint that means something else."""
+        """Raises if `state` was saved by a constraint with other signs, sources or shapes."""
         state = upgraded(state, prefix)
         for name, own in self._own_tensors().items():
             saved = state.get(prefix + name)
@@ -194,7 +198,7 @@ class ConstraintState(Initialised):
             if name == "format_version":
                 raise ValueError(
                     f"the saved constraint has format version {found}, and this monofast reads "
-                    f"versions 1 to {expected}"
+                    f"versions 1 to {expected}; upgrade monofast to load it"
                 )
             raise ValueError(
                 f"the saved state is for other constraints: its {name} is {found}, not {expected}. "
@@ -219,7 +223,7 @@ class ConstraintState(Initialised):
         self.discard()
 
     def _adopt_bounds_and_seed(self) -> None:
-        """Takes them from buffers that have just been loaded."""
+        """Takes the bounds and the seed from the buffers that have just been loaded."""
         state: dict[str, Any] = self._buffers
         self._bounds = rounding.pinned_bounds(state["box"], state["pinned"])
         with torch.inference_mode(state["pinned"].is_inference()):
@@ -227,7 +231,7 @@ class ConstraintState(Initialised):
         self._seed, self._half_loaded = int(state["counter"][0]), False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # `from_pretrained` loads by assignment, and assigns empty memory where it has nothing.
+        # `from_pretrained` loads by assignment, and assigns empty memory for a missing key.
         if isinstance(value, Tensor) and is_pretrained(value) and name in self._buffers:
             self.check_state_dict({name: value})
             self._half_loaded = True
@@ -258,7 +262,7 @@ class ConstraintState(Initialised):
 
 
 def upgraded(state: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """A constraint's part of `state`, brought from format version 1 to the present one."""
+    """Returns a constraint's entries of `state`, upgraded to the current format version."""
     own = {key: value for key, value in state.items() if key.startswith(prefix)}
     version = own.get(prefix + "format_version")
     if version is None or not rounding.stands_for(version, torch.tensor(1, device="cpu")):
@@ -274,4 +278,4 @@ def upgraded(state: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _moved(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     own = dtype if buffer.is_floating_point() else buffer.dtype
-    return buffer.to(device, own, copy=buffer.is_inference())  # training must be able to write it
+    return buffer.to(device, own, copy=buffer.is_inference())  # inference tensors are read-only
