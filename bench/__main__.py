@@ -15,7 +15,7 @@ HERE = Path(__file__).parent
 
 
 def run(pytest_arguments: list[str], save: Path | None) -> tuple[int, list[Result]]:
-    """pytest's exit status, and the cases that were measured."""
+    """Runs the suite, and returns pytest's exit status and the cases that were measured."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.json")
         options = [
@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> int:
     add("--save", type=Path, metavar="FILE", help="keep the run")
     add("--load", type=Path, metavar="FILE", nargs="+", help="report saved runs; measure nothing")
     add("--compare", type=Path, metavar="FILE", help="fail if a ratio has fallen since this run")
-    add("--tolerance", type=float, default=0.2, help="the fall that is let pass (default: 0.2)")
+    add("--tolerance", type=float, default=0.2, help="the relative fall to allow (default: 0.2)")
     add("--publish", type=Path, metavar="DOCS", nargs="?", const=HERE.parent / "docs",
         help="rewrite the tables in DOCS/benchmarks.md, and DOCS/figures/speed.png")  # fmt: skip
     options, pytest_arguments = parser.parse_known_args(arguments)

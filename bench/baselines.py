@@ -1,4 +1,4 @@
-"""What a careful user would write without monofast."""
+"""The penalty and the partials, as a careful user would write them without monofast."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 Penalty = Callable[[nn.Sequential, Tensor, Tensor, Tensor, float | Tensor], Tensor]
-"""(model, x, features, signs, t) to one mean hinge per feature, for a model with one output."""
+"""Maps (model, x, features, signs, t) to one mean hinge per feature, for a one-output model."""
 
 
 def autograd_partials(model: nn.Module, x: Tensor, features: Tensor) -> Tensor:
-    """Double backward."""
+    """Computes the partials with autograd, so that their gradient needs a double backward pass."""
     x = x.detach().requires_grad_()
     (grad,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
     return grad.index_select(1, features)
@@ -24,7 +24,7 @@ def autograd_hinge(
 
 
 def gate(delta: Tensor, activation: Tensor) -> Tensor:
-    """`delta` where a ReLU's `activation` is positive, and zero elsewhere."""
+    """Returns `delta` where a ReLU's `activation` is positive, and zero elsewhere."""
     if torch.compiler.is_compiling() and delta.is_cpu:
         # Inductor would keep a boolean mask, which makes its CPU code three times slower.
         return delta * activation.sign()
@@ -32,14 +32,14 @@ def gate(delta: Tensor, activation: Tensor) -> Tensor:
 
 
 def relu(x: Tensor) -> Tensor:
-    """`F.relu`, without the boolean mask where `gate` avoids it."""
+    """Computes `F.relu`. In compiled CPU code it avoids the slow boolean mask, as `gate` does."""
     if torch.compiler.is_compiling() and x.is_cpu:
         return gate(x, x.detach().relu())
     return F.relu(x)
 
 
 def closed_form_partials(model: nn.Sequential, x: Tensor, features: Tensor) -> Tensor:
-    """The reverse sweep of a ReLU MLP on PyTorch's ops: four matrix passes with its backward."""
+    """Computes a ReLU MLP's partials by hand. With the backward pass, a layer costs four GEMMs."""
     *hidden, last = [layer for layer in model if isinstance(layer, nn.Linear)]
     activations = []
     with torch.no_grad():

@@ -51,7 +51,7 @@ NEAR_PLAIN = Target("plain", 1 / 1.25)
 
 
 def hinge_cases() -> list[Case]:
-    shapes = [  # widths, rows, the speed-up if all rows violate and if 5% do, in the chart
+    shapes = [  # widths, rows, target speed-ups if all rows and if 5% violate, whether charted
         (COMPAS, 128, 2.5, 2.5, True),
         (BLOG, 256, 2.5, 2.5, False),
         (LOAN, 512, 2.5, 2.5, False),
@@ -106,7 +106,7 @@ def mlp_cases() -> list[Case]:
 
 
 def switch_cases() -> list[Case]:
-    shapes = [  # widths, rows, the speed-up, in the chart
+    shapes = [  # widths, rows, target speed-up, whether charted
         ((32, 32), 256, 2, False),
         ((50, 24), 3001, 2, False),
         ((128, 128), 4096, 2, True),
@@ -141,7 +141,7 @@ def other_cases() -> list[Case]:
 
 
 def entry_point_cases() -> list[Case]:
-    """Every entry point in each way of calling it. These have no targets."""
+    """Returns a case for each way of calling each entry point. These cases have no targets."""
     entries = [
         Case("hinge", "dense", NARROW, 4096),
         Case("partials", "", ODD, 3001),
@@ -161,7 +161,7 @@ def entry_point_cases() -> list[Case]:
 
 
 def cuda_cases() -> list[Case]:
-    """The targets are for an H100. The most telling cases come first, for `--minutes`."""
+    """The targets are for an H100. Key cases come first, since `--minutes` may skip the rest."""
     both = ("bfloat16", "float32")
     widest = (64, 128, 128, 128, 1)
     narrow = [(COMPAS, 128), (ODD, 3001), (NARROW, 4096), (NARROW, 10**6), (widest, 10**6)]
@@ -190,7 +190,7 @@ def cuda_cases() -> list[Case]:
         Case("switch", "output_elu", (256, 256), 16384, fastest(2)),
     ]
     cases = [replace(case, compiled_baseline=False) for case in eager]
-    # Each sort in one dtype before any in both.
+    # Run every graph case in one dtype before repeating any in the other.
     for dtypes in (both, both[::-1]):
         cases += [replace(c, mode="graph", dtype=d) for c, d in zip(graphs, cycle(dtypes))]
     cases += [Case("hinge", "dense", COMPAS, 128, mode="compiled")]
@@ -209,7 +209,7 @@ CASES = [
 
 
 def smoke_cases() -> list[Case]:
-    """The first case of each sort, on few rows."""
+    """Returns the first case of each sort, reduced to a few rows."""
     first: dict[tuple, Case] = {}
     for case in CASES:
         sort = (case.device, case.kind, case.variant, case.mode, case.dtype, case.one_thread)

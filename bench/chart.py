@@ -7,11 +7,11 @@ from matplotlib.figure import Figure
 from bench.results import Result
 
 USUAL = {"cooper": "Cooper", "autograd": "autograd", "published": "the published form"}
-"""What people run today; a case is drawn against the first of these that it has."""
+"""The baselines in common use. A case is compared with the first of these that it measured."""
 
 
 def draw(results: list[Result], path: Path) -> None:
-    """Two bars for each of `results`, grouped by their headlines."""
+    """Draws two bars for each of `results`, grouped by their headlines."""
     groups: dict[str, list[Result]] = {}
     for result in results:
         groups.setdefault(result.info["headline"], []).append(result)

@@ -48,14 +48,14 @@ BENCHMARKS = {
 
 
 def available(folder: Path) -> list[str]:
-    """The benchmarks that have a file in `folder`."""
+    """Returns the benchmarks that have a file in `folder`."""
     return [
         name for name in BENCHMARKS if _files(folder, name, "train") + _files(folder, name, "test")
     ]
 
 
 def load(folder: Path, name: str, split: str) -> tuple[Tensor, Tensor]:
-    """Features `[rows, features]` and target `[rows, 1]` of the split "train" or "test"."""
+    """Loads features `[rows, features]` and target `[rows, 1]` of the split "train" or "test"."""
     path = _file(folder, name, split)
     try:
         frame = pd.read_csv(path)
@@ -86,7 +86,7 @@ def _file(folder: Path, name: str, split: str) -> Path:
 
 
 def _check_columns(frame: pd.DataFrame, benchmark: Benchmark) -> None:
-    """Constraints go by position, so a shifted column must not pass."""
+    """Checks the header. Signs are assigned by position, so a shifted column is an error."""
     header = list(frame.columns)
     if len(header) != benchmark.features + 1 or header[-1] != TARGET:
         raise ValueError(

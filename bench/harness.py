@@ -19,8 +19,8 @@ from torch import Tensor
 
 OURS = "monofast"
 TURN_SECONDS, CASE_SECONDS, LEAST_ROUNDS = 0.01, 1.0, 5
-# Rounding flips a few ReLU masks, which moves a gradient by about the root of the precision.
-# These bounds tell one function from another; the tests hold the kernels to their accuracy.
+# Rounding flips a few ReLU masks, which changes a gradient by about the square root of epsilon.
+# These tolerances only catch a baseline that computes something else; the tests check accuracy.
 TOLERANCE = {"float32": 0.01, "bfloat16": 0.15}
 
 Contender = Callable[[], Any]
@@ -30,9 +30,9 @@ Contender = Callable[[], Any]
 class Workload:
     ours: Contender
     baselines: dict[str, Contender]
-    """Other ways to the same result. The fastest of them is the one to beat."""
+    """Other ways to compute the same result. The fastest of them is the one to beat."""
     references: dict[str, Contender] = field(default_factory=dict)
-    """Yardsticks that compute something else."""
+    """Calls that compute something else, and are timed only for comparison."""
     flops: float | None = None
     """The least arithmetic that the result needs, where that is known."""
 
@@ -55,7 +55,7 @@ class Backward:
         return results
 
     def kept_bytes(self) -> int:
-        """The size of the tensors that the forward pass saves for the backward pass."""
+        """Returns the size of the tensors that the forward pass saves for the backward pass."""
         storages = {}
 
         def note(tensor: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def check_agreement(ours: Contender, baselines: dict[str, Contender], tolerance:
 
 
 def captured(contender: Contender) -> Contender:
-    """`contender` as the replay of one CUDA graph, which leaves no Python in its time."""
+    """Captures `contender` in a CUDA graph, so that its time includes no Python overhead."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -106,18 +106,18 @@ def captured(contender: Contender) -> Contender:
         graph.replay()
         return results
 
-    replay.inputs = contender  # the graph holds only their addresses
+    replay.inputs = contender  # keeps the inputs alive, since the graph has only their addresses
     return replay
 
 
 def peak_bytes(contender: Contender, device: str) -> int | None:
-    """The most memory that one call adds, or None where the system does not tell."""
+    """Returns the peak memory that one call adds, or None if the system cannot report it."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         contender()
         return torch.cuda.max_memory_allocated() - before
-    # Resident pages, since the kernels' scratch memory does not pass through torch's allocator.
+    # Count resident pages, since the kernels' scratch memory bypasses torch's allocator.
     reset = Path("/proc/self/clear_refs")
     if platform.libc_ver()[0] != "glibc" or not os.access(reset, os.W_OK):
         return None
@@ -133,7 +133,7 @@ def _high_water_mark() -> int:
 
 
 def gemms(size: int, like: dict[str, Any]) -> dict[str, Contender]:
-    """A square matrix product by each library at hand. On AMD, oneDNN can be twice MKL's speed."""
+    """Returns a square GEMM from each available library. On AMD, oneDNN can beat MKL by 2×."""
     a, b, out = torch.randn(3, size, size, **like)
     products = {"mm": functools.partial(torch.mm, a, b, out=out)}
     if a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available():
@@ -142,7 +142,7 @@ def gemms(size: int, like: dict[str, Any]) -> dict[str, Contender]:
 
 
 class Turn:
-    """As many calls of a contender as fill `seconds`."""
+    """One contender's turn in a round: enough calls in a row to take about `seconds`."""
 
     def __init__(self, contender: Contender, device: str, seconds: float) -> None:
         self.contender, self.calls = contender, 1
@@ -171,9 +171,12 @@ class Turn:
 def interleave(
     benchmark: Any, contenders: dict[str, Contender], device: str, once: bool = False
 ) -> dict[str, list[float]]:
-    """Seconds per call in each round. pytest-benchmark times monofast, and the rest go between."""
-    # glibc maps each large block afresh until it has freed a larger one, up to 32 MiB. Do as any
-    # long-running process has, or the baselines' temporaries would pay for page faults.
+    """Returns each contender's seconds per call in each round.
+
+    pytest-benchmark times monofast, and its setup hook times the others between those rounds.
+    """
+    # glibc calls mmap for each large block until it has freed a larger one, up to 32 MiB. Free one
+    # now, as any long-running process has, or the baselines' temporaries would pay for page faults.
     torch.empty(31 * 2**20, dtype=torch.uint8)
     turns = {name: Turn(c, device, 0 if once else TURN_SECONDS) for name, c in contenders.items()}
     fitting = round(CASE_SECONDS / sum(turn.seconds for turn in turns.values()))
@@ -181,7 +184,7 @@ def interleave(
     seconds: dict[str, list[float]] = {name: [] for name in turns}
 
     def others() -> None:
-        benchmark.stats.iterations = ours.calls  # `pedantic` refuses them beside a setup
+        benchmark.stats.iterations = ours.calls  # `pedantic` rejects this if given a setup
         for name, turn in turns.items():
             seconds[name].append(turn.time())
         ours.prepare()

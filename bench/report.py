@@ -1,4 +1,4 @@
-"""Results as Markdown, for the terminal and for docs/benchmarks.md."""
+"""Formats results as Markdown, for the terminal and for docs/benchmarks.md."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ NOTHING = "–"
 
 
 def markdown(results: list[Result]) -> str:
-    """The machine, the count of targets met, and a table for each kind of case."""
+    """Reports the machine, the number of targets met, and a table for each kind of case."""
     judged = [
         result.misses(target)
         for result in results
@@ -61,7 +61,7 @@ def table(results: list[Result]) -> str:
 
 
 def row(result: Result, rivals: list[str]) -> dict[str, str]:
-    info, share = result.info, result.share_of_gemm()
+    info, fraction = result.info, result.fraction_of_gemm()
     words = [info["variant"].replace("_", " "), info["device"], info["dtype"], info["mode"]]
     words = [word for word in words if word not in ("", "cpu", "float32", "eager")]
     peaks = [info["peak"][OURS], info["peak"][result.rivals[0]]]
@@ -71,7 +71,7 @@ def row(result: Result, rivals: list[str]) -> dict[str, str]:
         "case": ", ".join(words + ["1 thread"] * info["one_thread"]) or NOTHING,
         OURS: duration(result.seconds),
         **{rival: times(result.ratio(rival)) for rival in rivals},
-        "of GEMM": NOTHING if share is None else f"{share:.0%}",
+        "of GEMM": NOTHING if fraction is None else f"{fraction:.0%}",
         "peak MB": NOTHING if None in peaks else " / ".join(f"{p / 1e6:.1f}" for p in peaks),
         "target": "; ".join(verdict(result, target) for target in result.targets) or NOTHING,
     }

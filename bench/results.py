@@ -1,4 +1,4 @@
-"""A saved run, and the ratios in it."""
+"""Loads saved runs, and computes their speed-ups and regressions."""
 
 import json
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ class Result:
         self.machine = f"{host}{info['hardware']}, torch {info['torch']}"
 
     def ratio(self, over: str, measure: str = "seconds") -> float | None:
-        """The rival's figure divided by monofast's, or None if it was not measured."""
+        """Returns the rival's figure divided by monofast's, or None if it was not measured."""
         if over == "fastest":
             return min((self.ratio(name, measure) for name in self.info["baselines"]), default=None)
         ours, theirs = (self.info[measure].get(name) for name in (OURS, over))
@@ -34,20 +34,20 @@ class Result:
             return None
         if measure != "seconds":
             return theirs / max(ours, PAGE_BYTES)
-        # Round by round, so that a slow spell of the machine cancels.
+        # Divide within each round, so that a slow spell of the machine cancels out.
         return median(b / a for a, b in zip(ours, theirs, strict=True))
 
     def misses(self, target: Target) -> bool:
         ratio = self.ratio(target.over, target.measure)
         return ratio is not None and ratio < target.at_least
 
-    def share_of_gemm(self) -> float | None:
+    def fraction_of_gemm(self) -> float | None:
         flops = self.info["flops"]
         return flops and flops / self.seconds / self.info["gemm_rate"]
 
 
 def load(paths: Iterable[Path]) -> list[Result]:
-    """The cases in these pytest-benchmark files; a later file replaces those that it repeats."""
+    """Loads the cases in pytest-benchmark files. A later file replaces the cases it repeats."""
     results = {}
     for path in paths:
         run = json.loads(path.read_text())
@@ -59,7 +59,7 @@ def load(paths: Iterable[Path]) -> list[Result]:
 
 
 def regressions(saved: list[Result], results: list[Result], tolerance: float) -> list[str]:
-    """A line for each speed-up, or ratio with a target, that fell by more than `tolerance`."""
+    """Lists each speed-up, or memory ratio with a target, that fell by more than `tolerance`."""
     before = {result.name: result for result in saved}
     shared = [result for result in results if result.name in before]
     if not shared:

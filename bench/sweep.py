@@ -18,21 +18,21 @@ TURN_SECONDS, ROUNDS, SECOND_LOOK_ROUNDS = 0.001, 3, 15
 
 
 def shapes(seed: int, entries: Sequence[str], count: int, threads: int) -> Iterator[Shape]:
-    """An entry's shapes do not depend on which other entries are swept."""
+    """Draws `count` shapes per entry point, independently of which other ones are swept."""
     for entry in entries:
         rng = random.Random(f"{seed} {entry}")
         yield from (draw(entry, rng, threads) for _ in range(count))
 
 
 def best_times(calls: Sequence[Contender], rounds: int) -> list[float]:
-    """Each call's least seconds, over turns that alternate so that all meet the same noise."""
+    """Returns each call's best time. The calls take turns, so that all meet the same noise."""
     turns = [Turn(call, "cpu", TURN_SECONDS) for call in calls]
     times = [[turn.time() for turn in turns] for _ in range(rounds)]
     return [min(column) for column in zip(*times, strict=True)]
 
 
 def measure(shape: Shape, limit: float) -> tuple[float, float]:
-    """monofast's seconds and PyTorch's. A shape above the limit gets more rounds."""
+    """Returns monofast's time and PyTorch's. A shape above the limit gets more rounds."""
     torch.manual_seed(0)
     with thread_count(shape.threads), torch.set_grad_enabled(shape.backward):
         calls = contenders(shape)

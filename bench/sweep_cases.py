@@ -1,4 +1,4 @@
-"""Seeded random shapes for every entry point, each with its twin in plain PyTorch."""
+"""Seeded random shapes for every entry point, each with a plain PyTorch equivalent."""
 
 import functools
 import itertools
@@ -33,12 +33,12 @@ class Shape:
     dtype: torch.dtype
     threads: int
     backward: bool
-    slope: float
+    negative_slope: float
     activation: str
     switch: str
-    n_outputs: int  # that are constrained
-    n_features: int  # likewise
-    form: str  # of the argument `monotone`
+    n_outputs: int  # the number of constrained outputs
+    n_features: int  # the number of constrained features
+    form: str  # how `monotone` is passed: as lists, an array or a tensor
 
     def __str__(self) -> str:
         runs = [(width, len([*run])) for width, run in itertools.groupby(self.widths)]
@@ -46,7 +46,7 @@ class Shape:
         if "switch" in self.entry.lower():
             detail = f"{self.activation} on the {self.switch}"
         else:
-            detail = "leaky" if self.slope else "relu"
+            detail = "leaky" if self.negative_slope else "relu"
         if self.entry in _PENALTIES:
             detail += f", {self.n_outputs}x{self.n_features} partials, {self.form}"
         return (
@@ -56,7 +56,7 @@ class Shape:
 
 
 def draw(entry: str, rng: random.Random, most_threads: int) -> Shape:
-    """Sizes are log-uniform, so that lopsided shapes are as likely as ordinary ones."""
+    """Draws a shape. Sizes are log-uniform, so lopsided shapes are as likely as ordinary ones."""
 
     def size(most: int) -> int:
         return int(math.exp(rng.uniform(0, math.log(most + 1))))
@@ -65,7 +65,7 @@ def draw(entry: str, rng: random.Random, most_threads: int) -> Shape:
         depth = 0 if entry in _LAYERS else rng.choice([0, 1, 1, 2, 2, 3, 4, 5 + size(60)])
         hidden = [size(2048)] * depth if rng.random() < 0.6 else [size(2048) for _ in range(depth)]
         outputs = size(5000) if rng.random() < (0.8 if entry in _LAYERS else 0.4) else 1
-        if entry.endswith("input_partials"):  # which has a sweep for every output
+        if entry.endswith("input_partials"):  # this op costs one sweep for every output
             outputs = min(outputs, size(16))
         widths, rows = (size(4096), *hidden, outputs), size(16384)
         n_outputs = outputs if entry.endswith("input_partials") else size(min(outputs, 8))
@@ -95,7 +95,7 @@ def draw(entry: str, rng: random.Random, most_threads: int) -> Shape:
 
 
 def contenders(shape: Shape) -> tuple[Contender, Contender]:
-    """monofast's call and PyTorch's. Both return the result and then any gradients."""
+    """Builds monofast's call and PyTorch's. Both return the result and then any gradients."""
     ours, plain, leaves = ENTRIES[shape.entry](shape)
     if not shape.backward:
         return lambda: [ours()], lambda: [plain()]
@@ -112,7 +112,7 @@ def _network(shape: Shape) -> nn.Sequential:
     for n_in, n_out in itertools.pairwise(shape.widths):
         layers.append(nn.Linear(n_in, n_out))
         nn.init.kaiming_normal_(layers[-1].weight)  # so that a deep network has no subnormals
-        layers.append(nn.LeakyReLU(shape.slope) if shape.slope else nn.ReLU())
+        layers.append(nn.LeakyReLU(shape.negative_slope) if shape.negative_slope else nn.ReLU())
     return nn.Sequential(*layers[:-1]).to(shape.dtype)
 
 
@@ -121,7 +121,7 @@ def _raw(model: nn.Sequential) -> tuple[list[Any], list[Any]]:
 
 
 def _double_backward(shape: Shape, model: nn.Module) -> Callable[[Tensor], Tensor]:
-    """From rows to their partials `[rows, constrained outputs, constrained features]`."""
+    """Builds a function from rows to `[rows, constrained outputs, constrained features]`."""
 
     def partials(x: Tensor) -> Tensor:
         x = x.detach().requires_grad_()
@@ -148,7 +148,7 @@ def _partials(shape: Shape, raw: bool = False) -> Pair:
     features = None if shape.n_features == shape.widths[0] else [*range(shape.n_features)]
     if raw:
         ours = functools.partial(
-            mf.ops.input_partials, x, *_raw(model), features, slopes=shape.slope
+            mf.ops.input_partials, x, *_raw(model), features, slopes=shape.negative_slope
         )
     else:
         ours = functools.partial(mf.input_partials, model, x, features)
@@ -160,7 +160,7 @@ def _hinge(shape: Shape, raw: bool = False) -> Pair:
     partials = _double_backward(shape, model)
     if raw:
         ours = functools.partial(
-            mf.ops.monotone_hinge, x, *_raw(model), monotone, MARGIN, slopes=shape.slope
+            mf.ops.monotone_hinge, x, *_raw(model), monotone, MARGIN, slopes=shape.negative_slope
         )
     else:
         ours = functools.partial(mf.monotone_hinge, model, x, monotone, MARGIN)
@@ -168,11 +168,11 @@ def _hinge(shape: Shape, raw: bool = False) -> Pair:
 
 
 def _constraint(shape: Shape) -> Pair:
-    """The twin draws its own probes, so only the times compare."""
+    """The PyTorch version draws its own probes, so only the times are comparable."""
     model, x = _network(shape), _rows(shape)
     constraint = mf.MonotoneConstraint(model, _monotone(shape), n_probes=shape.rows)
     constraint(x).backward()
-    constraint.step()  # which makes the multipliers positive
+    constraint.step()  # one step makes the multipliers positive
     model.zero_grad()
     partials, mu = _double_backward(shape, model), constraint.mu.clone()
     low, high = x.aminmax(dim=0)
@@ -189,7 +189,7 @@ def _constraint(shape: Shape) -> Pair:
 def _mlp(shape: Shape, raw: bool = False) -> Pair:
     model, x = _network(shape), _rows(shape)
     if raw:
-        ours = functools.partial(mf.ops.fused_mlp, x, *_raw(model), slopes=shape.slope)
+        ours = functools.partial(mf.ops.fused_mlp, x, *_raw(model), slopes=shape.negative_slope)
     else:
         ours = functools.partial(mf.FusedMLP(*model), x)
     return ours, functools.partial(model, x), [*model.parameters()]
@@ -217,8 +217,10 @@ def _switch_mlp(shape: Shape) -> Pair:
     scale = 1000 * torch.where(is_signed, 1, free_scale).to(shape.dtype)
 
     def plain() -> Tensor:
-        gain = scale * torch.sigmoid(5 * first.gain - math.log(999))
-        y = F.linear(x, torch.where(is_signed, first.weight.abs(), first.weight) * gain, first.bias)
+        factor = scale * torch.sigmoid(5 * first.gain - math.log(999))
+        y = F.linear(
+            x, torch.where(is_signed, first.weight.abs(), first.weight) * factor, first.bias
+        )
         for layer in switches:
             if layer.activation.is_identity():
                 y = F.linear(y, layer.weight.abs(), layer.bias)

@@ -1,4 +1,4 @@
-"""The sign switch as published, and the plain layer whose speed is its limit."""
+"""The sign switch as published, and a plain layer, which bounds how fast a switch can be."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ def output_switch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Ac
 
 
 def plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-    """Not monotone: one dense product and one activation."""
+    """Applies one dense product and one activation, which is not monotone."""
     return activation(F.linear(x, weight, bias))
 
 

@@ -1,4 +1,4 @@
-"""For each kind of case: monofast's call, and the rivals that it is timed beside."""
+"""Builds monofast's call for each kind of case, and the rivals that it is timed against."""
 
 import copy
 import functools
@@ -45,7 +45,7 @@ class Setup:
         return nn.Sequential(*layers[:-1])
 
     def ours(self, eager: Callable[[], Tensor], ops: Any = None) -> Callable[[], Tensor]:
-        """monofast's forward pass, called in the way that the case asks for."""
+        """Returns monofast's forward pass, called in the way that the case asks for."""
         if self.case.mode == "compiled":
             return self.compile(eager)
         return ops if self.case.mode == "ops" else eager
@@ -76,13 +76,13 @@ def pass_flops(rows: int, widths: Sequence[int]) -> int:
 
 
 def penalty_flops(case: Case, active: float) -> float:
-    """A forward pass and a reverse sweep, and two more sweeps for the share of `active` rows."""
+    """Counts a forward pass, a reverse sweep, and two more sweeps for the `active` fraction."""
     sweep = pass_flops(case.rows, (len(SIGNS), *case.widths[1:]))
     return pass_flops(case.rows, case.widths) + sweep * (1 + 2 * active)
 
 
 def margin(setup: Setup, model: nn.Module, variant: str) -> tuple[float, float]:
-    """A `t` that all rows violate ("dense") or just under 5% ("sparse"), and that share."""
+    """Returns a `t` that all rows ("dense") or under 5% ("sparse") violate, and that fraction."""
     with torch.no_grad():
         slopes = (mf.input_partials(model, setup.x, list(MONOTONE))[:, 0] * setup.signs).float()
     scale, least = slopes.abs().max().item(), slopes.amin(1)
@@ -136,7 +136,7 @@ def partials(setup: Setup) -> Workload:
 
 
 def scaling(setup: Setup) -> Workload:
-    """monofast beside itself. If time is linear, work costs the same in one call as in several."""
+    """Compares monofast with itself: if time is linear, one call costs as much as its parts."""
 
     def penalty(model: nn.Sequential, x: Tensor) -> Backward:
         t, _ = margin(setup, model, "dense")
@@ -162,7 +162,7 @@ def scaling(setup: Setup) -> Workload:
 
 
 def constraint(setup: Setup) -> Workload:
-    """The default constraint, beside a penalty on as many uniform probes."""
+    """Compares the default constraint with a penalty on the same number of uniform probes."""
     model, x = setup.network(), setup.x
     term = mf.MonotoneConstraint(model, MONOTONE)
     term.mu.fill_(1)
@@ -186,7 +186,7 @@ def uniform_hinge(setup: Setup, function: baselines.Penalty, count: int) -> step
 
 
 def step(setup: Setup) -> Workload:
-    """monofast with its defaults, beside the paper's lighter algorithm, each on its own model."""
+    """Compares monofast's default step with the paper's cheaper one, each on its own model."""
     case, first = setup.case, setup.network()
     x = torch.rand_like(setup.x)
     y = (6 * x[:, : len(SIGNS)]).sin().mean(1, keepdim=True)  # not monotone: the constraint binds
@@ -276,7 +276,7 @@ def audit(setup: Setup) -> Workload:
 
     @torch.no_grad()
     def evaluate() -> None:
-        """The least that finite differences need: each row as given, and moved in each feature."""
+        """Evaluates each row once, and once more per feature, as finite differences must."""
         for rows in x.split(8192) * (1 + len(SIGNS)):
             model(rows)
 
