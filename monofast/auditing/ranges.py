@@ -6,26 +6,34 @@ from typing import Any
 import numpy as np
 import torch
 
+from monofast.auditing.column_stats import Survey, one_hot_groups, survey
 from monofast.auditing.columns import Column
-from monofast.auditing.rows import Rows
-from monofast.auditing.space import Space
-from monofast.auditing.survey import Survey, one_hot_groups, survey
+from monofast.auditing.data import Rows
+from monofast.auditing.input_space import Space
 from monofast.spec.box import Bounds, read_bounds
-from monofast.spec.monotone import columns_by_name, feature_index, select_features
+from monofast.spec.monotone import columns_by_name, feature_index
 
 FEW_LEVELS, ROWS_PER_LEVEL = 32, 4
-"""A constrained feature skips the whole numbers that `x` lacks if its values are few and recur."""
+"""A constrained feature takes only its values in `x` if they are this few, and recur this often."""
+COARSE_LEVELS = 128
+"""In a range with no more whole numbers than this, a dip can easily lie between two of them."""
+FEW_ROWS = 8
+"""Fewer whole values than this do not show that a float column has levels."""
 
 
 def choose_space(
     rows: Rows,
     constrained: list[int],
     bounds: Bounds | None,
-    continuous: Any,
+    continuous: Sequence[int],
     dtypes: Sequence[torch.dtype],
     chunk_size: int,
-) -> tuple[Space, list[str]]:
-    """The space for a model that gets each feature in `dtypes`, and notes for the report."""
+) -> tuple[Space, list[str], list[int]]:
+    """Chooses the space for a model that receives each feature in `dtypes`.
+
+    Also returns notes for the report, and the float features that were given levels on the
+    evidence of very few rows.
+    """
     found = survey(rows, chunk_size)
     given = _read_bounds(bounds, rows)
     bounded = np.isfinite(given[0])
@@ -50,8 +58,8 @@ def choose_space(
         elif low[feature] == high[feature]:
             low[feature], high[feature] = _around(low[feature], whole[feature], column)
             notes.append(
-                f"Feature {name!r} has one value, so it was audited from {low[feature]:.4g} to "
-                f"{high[feature]:.4g}; bounds= sets its range."
+                f"Feature {name!r} has one value in x, so its range is a guess: it was audited "
+                f"only from {low[feature]:.4g} to {high[feature]:.4g}. Pass bounds= to set it."
             )
         elif whole[feature] and _has_gaps(found, feature):
             count = len(found.values[feature])
@@ -77,20 +85,44 @@ def choose_space(
     )
     width = space.width[: rows.features].numpy()
     for feature in np.flatnonzero(~np.isfinite(width) & ~np.isnan(low)).tolist():
-        raise ValueError(f"the range of feature {rows.name(feature)!r} overflows {dtypes[feature]}")
+        raise ValueError(
+            f"the range of feature {rows.name(feature)!r} overflows {dtypes[feature]}; rescale the "
+            "feature, or audit the model in a wider dtype"
+        )
     for feature in constrained:
         if width[feature] == 0:
             raise ValueError(
                 f"feature {rows.name(feature)!r} has a sign, but only one value in its range, so "
-                "nothing can be tested; give it wider bounds or more levels, or take its sign away"
+                "nothing can be tested; give it wider bounds or more levels, or remove its sign"
             )
-    return space, notes
+    floats = [
+        feature
+        for feature in np.flatnonzero(whole & (high > low)).tolist()
+        if rows.columns[feature].kind == "float" and rows.integer_dtype is None
+    ]
+    unsure = [
+        feature
+        for feature in floats
+        if high[feature] - low[feature] <= COARSE_LEVELS
+        and _levels_are_a_guess(found, feature, bounded[feature])
+    ]
+    if names := [rows.name(f) for f in floats if f in constrained and f not in unsure]:
+        notes.append(
+            f"The float features {names} hold only whole numbers in x, so they took no fractions. "
+            "List any that can take fractions in continuous=."
+        )
+    return space, notes, unsure
 
 
-def _whole_features(rows: Rows, found: Survey, continuous: Any) -> np.ndarray:
+def _levels_are_a_guess(found: Survey, feature: int, bounded: bool) -> bool:
+    """Whether a float column's whole values may be a placeholder, a grid or a box's corners."""
+    filled, distinct = found.filled[feature], len(found.values.get(feature, ()))
+    return bool(filled < FEW_ROWS or filled == distinct or (bounded and distinct == 1))
+
+
+def _whole_features(rows: Rows, found: Survey, continuous: Sequence[int]) -> np.ndarray:
     whole = found.whole.copy()
-    listed = [] if continuous is None else select_features(continuous, rows.features, rows.names)
-    for feature in listed:
+    for feature in continuous:
         if rows.columns[feature].kind != "float":
             raise TypeError(
                 f"continuous lists {rows.name(feature)!r}, but a column of "
@@ -111,17 +143,17 @@ def _check_can_move(name: Any, column: Column, filled: int) -> None:
     if not filled:
         raise ValueError(
             f"feature {name!r} has a sign, but is blank in every row of x, so nothing can be "
-            "tested; pass rows that have it, or take its sign away"
+            "tested; pass rows that have it, or remove its sign"
         )
     if column.kind == "unordered":
         raise ValueError(
             f"feature {name!r} has a sign, but its values ({column.description}) have no order; "
-            "make it an ordered category, a polars Enum or a number, or take its sign away"
+            "make it an ordered category, a polars Enum or a number, or remove its sign"
         )
 
 
 def _around(value: float, whole: bool, column: Column) -> tuple[float, float]:
-    """A range for a feature with a single value. A lone 0 or 1 is most likely a flag."""
+    """Guesses a range for a feature with a single value. A lone 0 or 1 is most likely a flag."""
     if value in (0, 1):
         return 0, 1
     low, high = value - abs(value) / 2, value + max(abs(value), 1)
@@ -142,7 +174,10 @@ def _levels_within(rows: Rows, feature: int, low: float, high: float) -> tuple[f
 
 
 def _read_bounds(bounds: Bounds | None, rows: Rows) -> np.ndarray:
-    """`[2, features]`, infinite where `bounds` is silent. Only a dict speaks for labels."""
+    """Returns the bounds as `[2, features]`, with infinite ends for the features without any.
+
+    Only a dict can bound a column of labels.
+    """
     if not isinstance(bounds, Mapping):
         given = read_bounds(bounds, rows.features, rows.names).numpy()
         given[:, [not column.numeric for column in rows.columns]] = np.inf
@@ -167,7 +202,7 @@ def _label_bounds(name: Any, column: Column, pair: Any) -> Any:
     if column.kind == "unordered":
         raise ValueError(
             f"bounds gives feature {name!r} a range, but its values ({column.description}) have "
-            "no order; drop the rows that do not matter instead"
+            "no order; leave it out of bounds, and filter the rows of x instead"
         )
     labels = list(column.labels)
     if not isinstance(pair, (tuple, list)) or not all(end in labels for end in pair):
