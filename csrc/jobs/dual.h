@@ -90,11 +90,11 @@ MONOFAST_HOST_DEVICE T smaller(T a, T b) {
 // slowly. mu is measured in its first value and t in the output's spread, so the rule depends on
 // the units of neither the data nor the loss.
 struct DefaultRule {
-  static constexpr double kFirstMu = 0.25, kLeastMu = 0.01, kMostMu = 1e6;
+  static constexpr double kFirstMu = 0.1, kLeastMu = 0.01, kMostMu = 1e6;
   static constexpr double kLeastT = 0.05, kMostT = 0.35;
-  static constexpr double kRate = 0.012, kMostViolating = 6;  // in units of alpha, from 0.01 up
-  static constexpr double kTGoal = 2;                         // in units of mu's goal
-  static constexpr double kFullForce = 0.05, kSafeMu = 2;
+  static constexpr double kRate = 0.015, kMostViolating = 6;  // in units of alpha, from 0.01 up
+  static constexpr double kHighMu = 200, kMostViolatingAtHighMu = 0.5;
+  static constexpr double kFullForce = 0.03;
 
   double alpha;
 
@@ -102,9 +102,9 @@ struct DefaultRule {
   // worst of many constraints stay below alpha too.
   MONOFAST_HOST_DEVICE double goal() const { return alpha * smaller(0.005 + alpha, 0.25); }
 
-  MONOFAST_HOST_DEVICE double factor(double violating, double goal) const {
+  MONOFAST_HOST_DEVICE double factor(double violating, double most) const {
     const double unit = larger(alpha, 0.01);
-    return exp(kRate * (smaller(violating, kMostViolating * unit) - goal) / unit);
+    return exp(kRate * (smaller(violating, most * unit) - goal()) / unit);
   }
 
   // The task's gradient per unit of output. Without one, the output's spread has to do.
@@ -114,8 +114,11 @@ struct DefaultRule {
     return balanced > 0 && balanced < 1e30 ? balanced : spread;
   }
 
+  // Under SGD a high mu itself causes bursts of violations, which would raise it further until the
+  // weights diverge. So from `kHighMu` on, a burst counts no more than a stray probe does.
   MONOFAST_HOST_DEVICE double next_mu(double mu, double first, double violating) const {
-    return smaller(larger(mu * factor(violating, goal()), kLeastMu * first), kMostMu * first);
+    const double most = mu > kHighMu * first ? +kMostViolatingAtHighMu : +kMostViolating;
+    return smaller(larger(mu * factor(violating, most), kLeastMu * first), kMostMu * first);
   }
 
   // A mu that has grown to hold a few stubborn probes would wreck the weights if most probes dipped
@@ -123,12 +126,12 @@ struct DefaultRule {
   // paper's rule `first` stays 0, and nothing is limited.
   MONOFAST_HOST_DEVICE static double weight(double mu, double first, double active) {
     if (!(first > 0 && active > kFullForce)) return mu;
-    return smaller(mu, larger(kSafeMu * first, mu * kFullForce / active));
+    return smaller(mu, larger(first, mu * kFullForce / active));
   }
 
   // In units of the output's spread.
   MONOFAST_HOST_DEVICE double next_t(double t, double violating) const {
-    return smaller(larger(t * factor(violating, kTGoal * goal()), +kLeastT), +kMostT);
+    return smaller(larger(t * factor(violating, kMostViolating), +kLeastT), +kMostT);
   }
 };
 
