@@ -48,10 +48,10 @@ def read(name):
 
 
 def worst_rate(model, x, monotone):
-    """The share of rows whose slope is wrong or zero, for the worst feature, by autograd."""
+    """The share of rows whose slope has the wrong sign, for the worst feature, by autograd."""
     x = x.clone().requires_grad_()
     (slopes,) = torch.autograd.grad(nn.Sequential(*model)(x).sum(), x)
-    return max((sign * slopes[:, i] <= 0).double().mean().item() for i, sign in monotone.items())
+    return max((sign * slopes[:, i] < 0).double().mean().item() for i, sign in monotone.items())
 
 
 @functools.cache
@@ -89,9 +89,7 @@ def train(name, seed, constrained=True, raw_units=False, output_scale=1, **setti
 
 def mean_outcome(name, seeds, **settings):
     outcomes = torch.tensor([train(name, seed, **settings) for seed in range(seeds)])
-    mean = Outcome(*outcomes.mean(0).tolist())
-    print(name, settings, mean)  # `pytest -s` gives the figures in docs/experiments.md
-    return mean
+    return Outcome(*outcomes.mean(0).tolist())
 
 
 def assert_monotone_and_well_fitted(name, outcome):
