@@ -14,8 +14,7 @@ def fitted_names(model: Any) -> list[Any] | None:
         model = model.func
     owner = getattr(model, "__self__", model)
     if isinstance(owner, SwitchMLP):
-        first_layer: Any = next(owner.towers[0].children())
-        return list(first_layer._names) or None
+        return list(owner.feature_names) or None
     # scikit-learn, CatBoost, and the boosters of XGBoost and LightGBM, in that order.
     for attribute in ("feature_names_in_", "feature_names_", "feature_names", "feature_name"):
         names = getattr(owner, attribute, None)

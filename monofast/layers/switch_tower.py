@@ -39,7 +39,7 @@ class SignedLinear(SwitchLayer):
     state dict records `feature_names`, and does not load into a layer that has other names.
     """
 
-    _names: tuple[str, ...] = ()  # also for a layer that was pickled without them
+    feature_names: tuple[str, ...] = ()  # also for a layer that was pickled without them
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class SignedLinear(SwitchLayer):
     ) -> None:
         super().__init__()
         if feature_names is not None:
-            self._names = tuple(map(str, feature_names))
+            self.feature_names = tuple(map(str, feature_names))
         self.in_features, self.out_features = len(signs), out_features
         free_scale = _MOST_SCALE * _FREE_SCALE / max(signs.count(0), 1) ** 0.5
         self._columns = SignedColumns(
@@ -85,17 +85,17 @@ class SignedLinear(SwitchLayer):
         }
 
     def _digest(self) -> str:
-        if not self._names:
+        if not self.feature_names:
             return ""
-        return hashlib.sha256(json.dumps(self._names).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps(self.feature_names).encode()).hexdigest()[:32]
 
     def _record(self) -> np.ndarray:
         return encode(self._digest())
 
     def _conflict(self, saved: np.ndarray) -> str | None:
-        if not self._names or decode(saved) in ("", self._digest()):
+        if not self.feature_names or decode(saved) in ("", self._digest()):
             return None
-        return f"was saved with feature_names other than {[*self._names]}, or in another order"
+        return f"was saved with feature_names other than {[*self.feature_names]}, or in another order"
 
     def signed_weight(self) -> Tensor:
         """The matrix that multiplies the input."""
