@@ -151,18 +151,13 @@ def submodules(module: nn.Module) -> dict[str, Any]:
     return module._modules if _SEES_MEMBERS else dict(module.named_children())
 
 
-# Compiled modules. Without these, torch refuses to differentiate one twice.
+# Compiled modules. Without this, a compiled MLP takes the autograd route.
 
 
 def inside_compile_wrapper(module: Any) -> Any:
     """The module that `torch.compile` wrapped to make `module`, or else `module` itself."""
     is_wrapper = isinstance(module, nn.Module) and "_orig_mod" in submodules(module)
     return submodules(module)["_orig_mod"] if is_wrapper else module
-
-
-def is_compiled(module: nn.Module) -> bool:
-    in_place = getattr(module, "_compiled_call_impl", None) is not None
-    return in_place or inside_compile_wrapper(module) is not module
 
 
 # DDP. Without the first, a backward pass of a penalty alone is not averaged over the ranks, and

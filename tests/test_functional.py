@@ -148,6 +148,9 @@ def test_only_constrained_outputs_are_swept(mode):
 
     constraint = mf.MonotoneConstraint(counted, signs, 0, t=0.5, bounds=(0, 1), sources="box")
     constraint.mu.fill_(1)
+    for _ in range(4):  # Calls 1, 2 and 4 inspect the model, with backward passes of their own.
+        constraint(x)
+    sweeps.clear()
     with mode():
         oracle.assert_matches(mf.monotone_hinge(counted, x, signs, 0.5), expected, torch.float64)
         oracle.assert_matches(constraint(x, probes=x), expected.sum(), torch.float64)

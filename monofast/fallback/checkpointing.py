@@ -1,7 +1,7 @@
 """Keeps activation checkpointing from recomputing a probed model in the wrong mode.
 
-A checkpoint inside the model runs its layers again in the backward pass, by when dropout is back
-on. One around the caller runs the caller again in the middle of the probe, while dropout is off.
+A checkpoint inside the model runs its layers again in the backward pass, when dropout is back on.
+A checkpoint around the caller runs the caller again in the middle of the probe, when it is off.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,20 +15,20 @@ from monofast import _compat
 
 Scope = Callable[[], AbstractContextManager[object]]
 Probe = Callable[[Tensor], tuple[Tensor, Any]]
-"""From the model's input to a differentiable result and other, detached ones."""
+"""A probe maps the model's input to one differentiable result and other, detached results."""
 
 _FOUND = "monofast found saved-tensor hooks, and probes again in a way that allows them"
 
 
 def outside_checkpoints() -> AbstractContextManager[object]:
-    """A scope whose operations keep their own saved tensors, which no checkpoint counts."""
+    """Returns a context in which operations save their tensors out of any checkpoint's sight."""
     if torch.compiler.is_compiling() or not _compat.saved_tensor_hooks_allowed():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def without_hooks(probe: Probe, x: Tensor) -> tuple[Tensor, Any] | None:
-    """`probe(x)`, or None if it meets saved-tensor hooks, on which checkpoints rest."""
+    """Returns `probe(x)`, or None if it meets saved-tensor hooks, which checkpoints use."""
     if not _compat.saved_tensor_hooks_allowed():
         return probe(x)
     try:
@@ -43,19 +43,20 @@ def without_hooks(probe: Probe, x: Tensor) -> tuple[Tensor, Any] | None:
 def isolated(
     probe: Probe, x: Tensor, scope: Scope, weights: Sequence[Tensor]
 ) -> tuple[Tensor, Any]:
-    """`probe(x)` on a graph of its own, whose backward pass runs inside `scope()`.
+    """Returns `probe(x)`, computed on a separate graph whose backward pass runs in `scope()`.
 
     The graph ends at `x`, at `weights` and at whatever leaves it reaches.
     """
     rows = x.detach().requires_grad_(x.requires_grad)
     with outside_checkpoints():
         partials, rest = probe(rows)
-    ends = _ends_of_graph(partials, weights)
+    ends = ends_of_graph(partials, weights)
     inputs = [x if end is rows else end for end in ends]
     return _InScope.apply((partials, ends, scope), *inputs), rest
 
 
-def _ends_of_graph(result: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+def ends_of_graph(result: Tensor, weights: Sequence[Tensor] = ()) -> list[Tensor]:
+    """Returns the leaves and the `weights` at which the graph of `result` ends."""
     stops = {weight.grad_fn: weight for weight in weights if weight.grad_fn is not None}
     nodes: list[Any] = [result.grad_fn]
     ends, seen = [], {None, result.grad_fn}
@@ -81,10 +82,11 @@ class _InScope(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError(
-                "create_graph=True cannot pass through the partials of a model that is no plain "
-                "MLP while activation checkpointing or other saved-tensor hooks are in use"
+                "create_graph=True cannot pass through the partials of this model while "
+                "activation checkpointing or other saved-tensor hooks are in use. Turn them off."
             )
-        _ = ctx.saved_tensors  # raises if a weight was edited in place, which hooks would hide
+        # Reading these raises if a weight was edited in place, which the hooks would hide.
+        _ = ctx.saved_tensors
         partials, ends, scope = ctx.inner
         with scope():
             grads = torch.autograd.grad(

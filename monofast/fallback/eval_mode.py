@@ -9,18 +9,20 @@ from torch.compiler import is_compiling
 from monofast import _compat
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-# A scope edits modules that threads may share, and code inside it edits torch's global settings.
+# The context edits modules that threads may share, and code inside it edits global settings.
 _ONE_AT_A_TIME = threading.RLock()
 
 
 class eval_mode:
-    """Turns dropout off and puts batch norm on its running statistics; a callable is left alone.
+    """Turns dropout off, and freezes the statistics of batch norm and of fake quantisers.
 
+    A callable that is not a module is left alone.
     The flags are set directly, since an overridden `train()` may do more, such as merge adapters.
-    The scope can be entered again later, and then shows the statistics that it showed first.
+    The context can be entered again later, and then uses the same statistics as the first time.
 
     Attributes:
-        running_buffers: Inside the scope, the vectors that are buffers of a module in training.
+        running_buffers: Inside the context, the scalar and vector buffers of the modules that
+            were in training mode.
     """
 
     def __init__(self, model: Any) -> None:
@@ -52,18 +54,23 @@ class eval_mode:
             _ONE_AT_A_TIME.release()
 
     def _copy_statistics(self, index: int, module: nn.Module) -> None:
-        """Batch norm saves its buffers for backward, and a later training pass overwrites them."""
+        """Swaps the module's small buffers for copies.
+
+        Batch norm saves its buffers for backward, and a later training pass would overwrite them.
+        """
         buffers = _compat.own_buffers(module)
         for name, buffer in list(buffers.items()):
             if buffer is None:
                 if name == "running_mean" and isinstance(module, _BATCH_NORMS):
                     raise ValueError(
-                        f"model has a {type(module).__name__} with no running statistics, so a "
-                        "row's output depends on the other rows; set track_running_stats=True"
+                        f"The model has a {type(module).__name__} with no running statistics, so "
+                        "a row's output depends on the other rows. Set track_running_stats=True."
                     )
             elif buffer.ndim <= 1:
                 if (index, name) not in self._copies:
                     self._copies[index, name] = buffer.clone()
+                    if name == "observer_enabled":  # A fake quantiser ignores eval mode.
+                        self._copies[index, name].zero_()
                 self._statistics.append((buffers, name, buffer))
                 buffers[name] = self._copies[index, name]
                 if module.training:
@@ -71,7 +78,7 @@ class eval_mode:
 
 
 def _set_training(module: nn.Module, value: bool) -> None:
-    if "training" in module.__dict__:  # ten times as quick as `Module.__setattr__`
+    if "training" in module.__dict__:  # This is ten times as quick as `Module.__setattr__`.
         module.__dict__["training"] = value
-    else:  # scripted and compiled modules keep the flag elsewhere
+    else:  # Scripted and compiled modules keep the flag elsewhere.
         module.training = value

@@ -10,16 +10,19 @@ from monofast.fallback.layout import Layout
 from monofast.fallback.levels import Ranges
 from monofast.fallback.partials import at_every_step
 from monofast.fallback.sweeps import Model, Wanted, sweep
+from monofast.fallback.traits import restored_rng
 from monofast.ops import backend
 from monofast.ops.index import ConstraintIndex
 from monofast.ops.mlp import reference
 from monofast.spec.monotone import Requirement
 from monofast.spec.tensors import autocast_dtype
 
-_FLAT = 1e-3  # of the margin; a recurrent model's slopes in the far past are tiny and of any sign
-_ROUNDING = 4  # a difference of at most this many last digits counts as flat
-_LEAST_PAIRS = 16  # per source and discrete feature
-_GOLDEN = 40503  # over 2^16, the golden ratio, whose multiples spread evenly over [0, 1)
+# In a series, a slope below this fraction of its margin counts as flat. A recurrent model's slopes
+# in the distant past are tiny and have either sign.
+_FLAT = 1e-3
+_ROUNDING = 4  # A difference of at most this many units in the last place counts as flat.
+_LEAST_PAIRS = 16  # Each source has at least this many pairs for each discrete feature.
+_GOLDEN = 40503  # This is 2^16 over the golden ratio, so its multiples spread evenly modulo 2^16.
 
 
 class Hinges(NamedTuple):
@@ -40,7 +43,8 @@ class Prober(NamedTuple):
     out_features: int
     signed_width: Tensor
     t: Tensor
-    step: Tensor  # varies which steps of a series, and which pairs, are tried
+    step: Tensor  # The training step varies the positions and the pairs that are tried.
+    is_random: bool
 
     def call(self, samples: Tensor) -> Tensor:
         y = self.layout.call(self.model, samples.clone(), self.out_features)
@@ -48,7 +52,7 @@ class Prober(NamedTuple):
         return y
 
     def outputs(self, probes: Tensor) -> Tensor:
-        """The model's output at the last position of each probe, without a gradient."""
+        """Returns the model's output at the last position of each probe, without a gradient."""
 
         def measure(points: Tensor) -> tuple[Tensor, Tensor]:
             y = self.call(points)[:, -1]
@@ -58,14 +62,16 @@ class Prober(NamedTuple):
             return _where_defined(measure, probes)[0]
 
     def by_gradients(self, probes: Tensor) -> tuple[Hinges, Tensor]:
-        """The hinges of all constraints on `[probes, steps, features]`, and the model's output.
+        """Returns the hinges of all constraints on `[probes, steps, features]`, and the output.
 
-        Each probe of a series takes one position of the output, and its slopes in every step.
+        For a series, each probe picks one position of the output and measures that position's
+        slopes at every step of the input.
         """
         steps = self.layout.steps
-        wanted = self.wanted
+        # An infinite partial in a free column would turn the weights' gradients into NaN.
+        wanted = self.wanted._replace(checks_every_column=True)
         if self.layout.step_shape:
-            wanted = Wanted(at_every_step(wanted.features, probes), wanted.outputs)
+            wanted = wanted._replace(features=at_every_step(wanted.features, probes))
 
         def at_one_position(flat: Tensor) -> Tensor:
             y = self.call(flat.view(probes.shape))
@@ -97,7 +103,7 @@ class Prober(NamedTuple):
         return _hinges(slopes, ignored, self.t), y
 
     def by_differences(self, probes: Tensor, chosen: list[int], ranges: Ranges) -> Hinges:
-        """The hinges of the `chosen` constraints, with slopes from pairs of points.
+        """Returns the hinges of the `chosen` constraints, with slopes from pairs of points.
 
         Each pair moves one feature at one step, and has a slope at every position of the output.
         """
@@ -105,14 +111,19 @@ class Prober(NamedTuple):
         pairs, gaps = self._pairs(probes, features, ranges)
 
         def measure(pairs: Tensor) -> tuple[Tensor, Tensor]:
-            y = self.call(pairs.flatten(0, 1)).unflatten(0, (-1, 2))
+            if self.is_random:  # Both ends of a pair must get the same noise.
+                with restored_rng(pairs):
+                    first = self.call(pairs[:, 0])
+                y = torch.stack([first, self.call(pairs[:, 1])], 1)
+            else:
+                y = self.call(pairs.flatten(0, 1)).unflatten(0, (-1, 2))
             return y, y
 
         y, _, undefined = _where_defined(measure, pairs.flatten(0, 2))
         eps = torch.finfo(y.dtype).eps
         y = y.to(self.t.dtype).unflatten(0, gaps.shape)  # [features, sources, pairs, 2, ...]
         rise = y[:, :, :, 1] - y[:, :, :, 0]
-        usable = gaps.abs() > 0  # and so not missing
+        usable = gaps.abs() > 0  # The gap is NaN if the value is missing.
         if undefined is not None:
             usable = usable & ~undefined.view(gaps.shape)
         flat = rise.abs() <= _ROUNDING * eps * y.abs().amax((2, 3, 4), keepdim=True).squeeze(3)
@@ -126,9 +137,9 @@ class Prober(NamedTuple):
         return _hinges(slopes * self.signed_width[picked], ignored, self.t[:, picked])
 
     def _pairs(self, probes: Tensor, features: list[int], ranges: Ranges) -> tuple[Tensor, Tensor]:
-        """`[features, sources, pairs, 2, steps, columns]`, and how far apart each pair's ends are.
+        """Returns the pairs `[features, sources, pairs, 2, steps, columns]` and their signed gaps.
 
-        The features share the probes out, so that the cost barely grows with their number.
+        The probes are divided among the features, so the cost barely grows with their number.
         """
         probes = probes.unflatten(0, (len(self.t), -1))
         sources, available, steps, inputs = probes.shape
@@ -140,24 +151,30 @@ class Prober(NamedTuple):
         places = (scattered % steps * inputs + columns).expand(-1, sources, -1).unsqueeze(3)
         values = starts.gather(3, places).squeeze(3)
         eps = torch.finfo(autocast_dtype(probes) or probes.dtype).eps
-        moved = ranges.neighbours(values, columns, scattered / 2**16, eps)
+        moved = ranges.neighbours(
+            values, columns, scattered / 2**16, scattered // 2**8 % 2 == 1, eps
+        )
         pairs = torch.stack([starts, starts.scatter(3, places, moved.unsqueeze(3))], 3)
         return pairs.unflatten(4, (steps, inputs)), moved.to(self.t.dtype) - values
 
     def _turns(self, count: int) -> Tensor:
-        """`count` consecutive numbers, which start elsewhere at every step of training."""
+        """Returns `count` consecutive numbers, whose start changes with every training step."""
         return torch.arange(count, device=self.step.device) + self.step * 7919 % 2**24
 
 
 def check_outputs(outputs: int, out_features: int) -> None:
     if outputs != out_features:
-        raise ValueError(f"the model has {outputs} outputs, but out_features is {out_features}")
+        raise ValueError(
+            f"The model has {outputs} outputs, but out_features is {out_features}. Pass "
+            f"out_features={outputs}, or give monotone one row of signs for each output."
+        )
 
 
 def _hinges(slopes: Tensor, ignored: Tensor, t: Tensor) -> Hinges:
-    """The hinges of `[sources, probes, parts, constraints]` slopes.
+    """Returns the hinges of slopes of the shape `[sources, probes, parts, constraints]`.
 
-    A probe's parts share its margin, and the probe violates if any of them does.
+    The parts of a probe are the steps or the positions of a series. The margin is divided equally
+    among them, and the probe violates if any part does.
     """
     shortfall = t[:, None, None] / slopes.shape[2] - slopes + (slopes - slopes).detach()
     values = shortfall.relu().masked_fill(ignored, 0).sum(2)
@@ -168,7 +185,7 @@ def _hinges(slopes: Tensor, ignored: Tensor, t: Tensor) -> Hinges:
 def _where_defined(
     measure: Callable[[Tensor], tuple[Tensor, Tensor]], points: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`measure(points)`, and a mask of the points at which its first result is not finite.
+    """Returns `measure(points)`, and a mask of the points where its first result is not finite.
 
     A model such as `log(a - b)` is undefined on part of its box. Masking the result would still
     leave NaN in the gradients, so those points are replaced by a good one and measured again. If
@@ -178,7 +195,7 @@ def _where_defined(
         first, second = measure(points)
         if reference.surely_finite(first.detach()):
             return first, second, None
-    else:  # asking a GPU whether a second pass is needed would stall it
+    else:  # Asking a GPU whether a second pass is needed would stall it.
         with torch.no_grad():
             first, _ = measure(points)
     undefined = ~first.isfinite().flatten(1).all(1)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from monofast.fallback import scope
-from monofast.fallback.batch_norm import renormalised
+from monofast.fallback.batch_norm import refuse_scripted, renormalised
 from monofast.fallback.hinges import Hinges, Prober, check_outputs
 from monofast.fallback.layout import Layout
 from monofast.fallback.levels import Ranges, whole_columns
@@ -34,9 +34,9 @@ def fallback_lagrangian(
     probes: Tensor | None,
     compiled_traits: Callable[[Tensor], Traits],
 ) -> Tensor:
-    """The term on the batch `x`, in the shape in which the model takes it.
+    """Returns the term on the batch `x`, which has the shape that the model takes.
 
-    `args` are for the `wanted` outputs alone, out of the model's `out_features`.
+    The model has `out_features` outputs, and `args` describes only the `wanted` ones.
     """
 
     def kept(y: Tensor) -> Tensor:
@@ -61,8 +61,11 @@ def fallback_lagrangian(
         batch = layout.samples(x)
         points, extent, signed_width = _draw(args, layout, batch, probes)
         called = model
-        if traits.uses_batch_norm and running and torch.is_grad_enabled():
-            called = renormalised(model, running, lambda own: layout.call(own, batch.clone()))
+        if running and torch.is_grad_enabled():
+            if traits.discrete:  # Every column of a scripted model is discrete.
+                refuse_scripted(model, running)
+            if traits.uses_batch_norm:
+                called = renormalised(model, running, lambda own: layout.call(own, batch.clone()))
         prober = Prober(
             called,
             layout,
@@ -73,9 +76,10 @@ def fallback_lagrangian(
             signed_width,
             args.multipliers.t,
             args.space.counter[1],
+            traits.is_random,
         )
         if traits.discrete:
-            ranges = _ranges(args, extent, batch, traits.discrete)
+            ranges = _ranges(args, extent, batch.flatten(0, 1), traits)
             points = ranges.on_levels(points) if probes is None else points
             (mean, rates), y = _with_jumps(prober, points, traits.discrete, ranges)
         else:
@@ -92,7 +96,7 @@ def fallback_lagrangian(
 def _draw(
     args: LagrangianArgs, layout: Layout, batch: Tensor, given: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The probes as `[probes, steps, features]`, the batch's extent, and the signed widths."""
+    """Returns the probes `[probes, steps, features]`, the batch's extent and the signed widths."""
     rows = batch.flatten(0, 1)
     if given is None and not layout.step_shape:
         points, extent, signed_width = draw(args, rows, args.n_probes, allow_missing=True)
@@ -101,7 +105,7 @@ def _draw(
     if given is not None:
         points = read_probes(given, len(args.sources), rows, layout.step_shape)
     else:
-        # A series is drawn as one long row, and at most as many of them as the batch holds.
+        # Each series is drawn as one long row. Series are costly, so the batch's size caps them.
         box = torch.stack(probed_range(args.space, extent)).repeat(1, layout.steps)
         long_rows = args.space._replace(
             box=box,
@@ -115,19 +119,23 @@ def _draw(
     return points.view(-1, *batch.shape[1:]), extent, signed_width
 
 
-def _ranges(
-    args: LagrangianArgs, extent: Tensor, batch: Tensor, discrete: tuple[int, ...]
-) -> Ranges:
-    flags = tuple([column in discrete for column in range(args.space.box.shape[1])])
-    whole = whole_columns(batch.flatten(0, 1)) & backend.constant(flags, torch.bool, batch.device)
+def _ranges(args: LagrangianArgs, extent: Tensor, rows: Tensor, traits: Traits) -> Ranges:
+    def mask(columns: tuple[int, ...]) -> Tensor:
+        flags = tuple([column in columns for column in range(args.space.box.shape[1])])
+        return backend.constant(flags, torch.bool, rows.device)
+
     low, high = probed_range(args.space, extent)
-    return Ranges(low, high, whole & (low.ceil() <= high))
+    whole = whole_columns(rows) & mask(traits.discrete) & (low.ceil() <= high)
+    if not traits.looked_up:
+        return Ranges(low, high, whole)
+    seen = rows.where(rows.isfinite(), torch.inf).T.sort().values.contiguous()
+    return Ranges(low, high, whole, mask(traits.looked_up), seen)
 
 
 def _with_jumps(
     prober: Prober, points: Tensor, discrete: tuple[int, ...], ranges: Ranges
 ) -> tuple[Hinges, Tensor]:
-    """The hinges from differences for the discrete features, and from gradients for the rest."""
+    """Takes the hinges of discrete features from differences, and the others from gradients."""
     paired = [i for i, (_, feature, _) in enumerate(prober.requirements) if feature in discrete]
     if not paired:
         return prober.by_gradients(points)
@@ -141,7 +149,7 @@ def _with_jumps(
 
 
 def _nan_unless_missing_is_handled(prober: Prober, batch: Tensor) -> Tensor:
-    """Zero, or NaN if the model fails on the sample that has the most missing values."""
+    """Returns zero, or NaN if the model fails on the sample that has the most missing values."""
     missing = (~batch.isfinite()).sum((1, 2))
     with torch.no_grad():
         y = prober.call(batch[missing.argmax().expand(2)])

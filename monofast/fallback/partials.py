@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from monofast.fallback import scope
 from monofast.fallback.layout import Layout
@@ -19,21 +20,22 @@ class Jacobian(NamedTuple):
     """The partials of a deployed model. They are NaN in a sample whose output is not finite."""
 
     partials: Tensor
-    """`[rows, outputs * features]`, or `[samples, positions, outputs, steps, features]`."""
+    """`[rows, outputs * features]`, or `[samples, positions, outputs, steps, features]`
+    for a model of series."""
     outputs: int
-    """How many the model has, wanted or not."""
+    """The number of the model's outputs, including those that are not wanted."""
     traits: Traits
 
 
 def jacobian(model: Model, x: Tensor, wanted: Wanted, out_features: int | None = None) -> Jacobian:
-    """The `wanted` partials of `model` at `x`; the second shape is for a model of series."""
+    """Returns the `wanted` partials of `model` at `x`."""
     if not callable(model):
         raise TypeError(f"model must be a module or a callable, got {type(model).__name__}")
     model = unwrap(model)
     if (layers := row_wise_modules(model)) is not None:
         partials, y = of_layers(model, layers, as_rows(x), wanted)
         return Jacobian(partials, y.shape[1], Traits())
-    if x.ndim > 2 and torch.compiler.is_compiling():  # an inspection needs real values
+    if x.ndim > 2 and torch.compiler.is_compiling():  # An inspection needs real values.
         return torch.compiler.disable(jacobian)(model, x, wanted, out_features)
 
     def probe(x: Tensor, _: list[Tensor]) -> tuple[Tensor, tuple[int, Traits]]:
@@ -51,7 +53,8 @@ def jacobian(model: Model, x: Tensor, wanted: Wanted, out_features: int | None =
 def of_layers(
     model: Model, layers: list[Model], x: Tensor, wanted: Wanted
 ) -> tuple[Tensor, Tensor]:
-    """`sweep` for a model that has `row_wise_modules`, and so cannot handle a missing value."""
+    """Runs `sweep` on a model's `row_wise_modules`, none of which handles a missing value."""
+    layers = [_hardsigmoid if type(layer) is nn.Hardsigmoid else layer for layer in layers]
     try:
         return sweep(layers, x, wanted, finite_input=True)
     except RuntimeError:
@@ -59,10 +62,16 @@ def of_layers(
         raise
 
 
-def by_step(partials: Tensor, layout: Layout) -> Tensor:
-    """The partials of series as `[..., outputs, features]`, with the leading shape of the input.
+def _hardsigmoid(x: Tensor) -> Tensor:
+    """Torch's own `hardsigmoid` has no second derivative."""
+    return F.relu6(x + 3) / 6
 
-    If there is an output at each step, that is the one taken. Otherwise all positions are outputs.
+
+def by_step(partials: Tensor, layout: Layout) -> Tensor:
+    """Returns the partials of series as `[..., outputs, features]`, with the input's leading shape.
+
+    If the model has an output at each step, each step gets the partials of its own output.
+    Otherwise every position counts as a separate output.
     """
     if partials.shape[1] == layout.steps:
         partials = partials.diagonal(dim1=1, dim2=3).movedim(-1, 1)
@@ -72,9 +81,10 @@ def by_step(partials: Tensor, layout: Layout) -> Tensor:
 
 
 def worst_excess(partials: Tensor, index: ConstraintIndex, t: Tensor) -> Tensor:
-    """`reference.excess` for each step of each series, at the position where it is largest.
+    """Returns `reference.excess` for each step of each series, at the position where it is largest.
 
-    A position that the step does not reach, such as an earlier one, counts only if all are so.
+    A position that the step does not affect, such as an earlier one, is left out, unless the step
+    affects no position at all.
     """
     partials = partials.permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(2)
     values = reference.excess(partials.flatten(0, 1), index, index.signs, t)
@@ -84,7 +94,7 @@ def worst_excess(partials: Tensor, index: ConstraintIndex, t: Tensor) -> Tensor:
 
 
 def at_every_step(features: Tensor, samples: Tensor) -> Tensor:
-    """Where `features` lie in `samples.flatten(1)`, step by step."""
+    """Returns the indices of `features` in `samples.flatten(1)`, step by step."""
     starts = torch.arange(samples.shape[1], device=features.device) * samples.shape[2]
     return (starts[:, None] + features).flatten().to(features.dtype)
 

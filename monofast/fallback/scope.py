@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from monofast import _compat
 from monofast.distributed import fsdp
 from monofast.fallback import checkpointing
 from monofast.fallback.eval_mode import eval_mode
@@ -24,11 +23,14 @@ from monofast.spec.tensors import autocast_dtype, raise_mismatch
 
 _Rest = TypeVar("_Rest")
 Probe = Callable[[Tensor, list[Tensor]], tuple[Tensor, _Rest]]
-"""Takes the input and `eval_mode.running_buffers`. Only its first result may need a gradient."""
+"""A probe takes the input and the running buffers. Only its first result has a gradient."""
 
 
 def run(model: Model, x: Tensor, probe: Probe[_Rest]) -> tuple[Tensor, _Rest]:
     """Returns the result of `probe`, which calls `model` on `x` or on points like it."""
+    if torch.compiler.is_compiling() and _has_rnn(eval_mode(model).modules):
+        # The compiler cannot trace a recurrent layer, and a graph break inside a sweep is fatal.
+        return torch.compiler.disable(run)(model, x, probe)
     try:
         if fsdp.is_sharded(model):
             return _run_unsharded(model, x, probe)
@@ -65,7 +67,7 @@ def check_placement(model: Model, x: Tensor) -> None:
 @torch.compiler.disable
 def _run_unsharded(model: nn.Module, x: Tensor, probe: Probe[Any]) -> tuple[Tensor, Any]:
     unsharded = fsdp.Unsharded(model)
-    if unsharded.weights:  # FSDP's mixed precision gives activations another dtype than the shards'
+    if unsharded.weights:  # Under FSDP's mixed precision, `x` and the shards differ in dtype.
         x = x.to(unsharded.weights[0].dtype)
     with unsharded.in_place():
         return _run(model, x, probe, unsharded)
@@ -98,16 +100,22 @@ def _run(
         return checkpointing.isolated(call, x, scope, weights)
 
 
+def _has_rnn(modules: list[nn.Module]) -> bool:
+    return any(isinstance(module, nn.RNNBase) for module in modules)
+
+
 @contextlib.contextmanager
 def twice_differentiable(modules: list[nn.Module]) -> Iterator[None]:
     """Steers torch away from the kernels that have no second derivative."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-        if any(isinstance(module, nn.RNNBase) for module in modules):
-            cudnn = torch.backends.cudnn  # whose `flags` would reset every other flag
+        if _has_rnn(modules):
+            cudnn = torch.backends.cudnn  # Its `flags` context would reset every other flag.
             stack.callback(setattr, cudnn, "enabled", cudnn.enabled)
             cudnn.enabled = False
-        if any(map(_compat.is_compiled, modules)):
+        # Any function that the model calls may be compiled. Torch refuses to change the stance
+        # from inside a compiled region.
+        with contextlib.suppress(RuntimeError):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not modules and fsdp.in_process_group() and "torch.distributed.fsdp" in sys.modules:
             # The callable may hide FSDP's hooks, which free the weights that the graph has saved.

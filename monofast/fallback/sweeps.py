@@ -18,18 +18,30 @@ class Wanted(NamedTuple):
     """Which partials to compute."""
 
     features: Tensor
-    outputs: tuple[int, ...] | None = None  # all of them
+    outputs: tuple[int, ...] | None = None  # None stands for all of them.
+    # Whether a row's partials become NaN if the partial in any other column is not finite.
+    checks_every_column: bool = False
+
+    def select(self, gradient: Tensor) -> Tensor:
+        """Returns the wanted columns of a `[rows, columns]` gradient."""
+        partials = gradient.index_select(1, self.features)
+        if not self.checks_every_column or surely_finite(gradient.detach()):
+            return partials
+        return partials.where(gradient.isfinite().all(1, keepdim=True), torch.nan)
 
 
 def needs_vjp() -> bool:
-    """`autograd.grad` fails when it is traced, and `func.vjp` under eager checkpointing."""
+    """Whether to use `func.vjp`, because `autograd.grad` cannot be traced.
+
+    Otherwise `autograd.grad` is used, because `func.vjp` fails under eager checkpointing.
+    """
     return is_compiling() or _compat.in_func_transform()
 
 
 def sweep(
     layers: Sequence[Any], x: Tensor, wanted: Wanted, finite_input: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The wanted partials `[rows, outputs * features]` of `layers`, and their whole output.
+    """Returns the wanted partials `[rows, outputs * features]` of `layers`, and all outputs.
 
     The partials are NaN in a row whose output is not finite, and with `finite_input` also in one
     whose input is not. The output is detached.
@@ -40,7 +52,7 @@ def sweep(
         partials, y = _by_grad(layers, x, wanted, True)
     else:
         with torch.inference_mode(False), torch.enable_grad():
-            wanted = Wanted(wanted.features.clone(), wanted.outputs)
+            wanted = wanted._replace(features=wanted.features.clone())
             partials, y = _by_grad(layers, x.detach(), wanted, False)
         partials = partials.detach()
     if finite_input and not surely_finite(x):
@@ -52,28 +64,31 @@ def sweep(
 def _by_grad(
     layers: Sequence[Any], x: Tensor, wanted: Wanted, create_graph: bool
 ) -> tuple[Tensor, Tensor]:
-    features, outputs = wanted
     x = x.clone() if x.is_inference() else x
     x = x if x.requires_grad else x.detach().requires_grad_()
-    value = x.clone()  # a first layer may work in place
+    value = x.clone()  # The first layer may work in place.
     for layer in layers:
         value = layer(value)
     y = check_output(value, x.shape[0])
     if not y.requires_grad:
-        raise ValueError("model's output is detached from its input, so it has no partials")
+        raise ValueError(
+            "The model's output is detached from its input, so it has no partials. Remove the "
+            "detach() or no_grad() that cuts the graph."
+        )
 
     def pull_back(direction: Tensor) -> Tensor:
         (grad,) = torch.autograd.grad(y, x, direction, True, create_graph, allow_unused=True)
         if grad is None:
-            raise ValueError("model's output does not depend differentiably on its input")
-        return grad.index_select(1, features)
+            raise ValueError(
+                "The model's output does not depend differentiably on its input. If the features "
+                "pass through embeddings or comparisons, use MonotoneConstraint."
+            )
+        return wanted.select(grad)
 
-    return _assemble(pull_back, y, outputs)
+    return _assemble(pull_back, y, wanted.outputs)
 
 
 def _by_vjp(layers: Sequence[Any], x: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:
-    features, outputs = wanted
-
     def model(rows: Tensor) -> Tensor:
         value = rows.clone()
         for layer in layers:
@@ -81,7 +96,7 @@ def _by_vjp(layers: Sequence[Any], x: Tensor, wanted: Wanted) -> tuple[Tensor, T
         return check_output(value, x.shape[0])
 
     y, vjp = torch.func.vjp(model, x)[:2]
-    return _assemble(lambda direction: vjp(direction)[0].index_select(1, features), y, outputs)
+    return _assemble(lambda direction: wanted.select(vjp(direction)[0]), y, wanted.outputs)
 
 
 def _assemble(
@@ -94,14 +109,15 @@ def _assemble(
         directions = [(columns == k).to(y.dtype) for k in outputs or range(y.shape[1])]
         partials = torch.cat([pull_back(direction.expand_as(y)) for direction in directions], 1)
         total = y.sum(1, keepdim=True, dtype=acc_dtype(y.dtype))
-    # Zero times the total is the NaN of a bad row, and gives the last bias its gradient of zeros.
-    if is_compiling():  # which may fold a product with zero
+    # Adding zero times the total makes a row NaN if its output is not finite. It also gives the
+    # last bias a gradient of zeros, which DDP waits for.
+    if is_compiling():  # The compiler may fold a product with zero.
         return partials + (total - total), y.detach()
     return partials.add(total, alpha=0), y.detach()
 
 
 def check_output(y: Any, rows: int | None) -> Tensor:
-    """The model's output as `[rows, outputs]`, or as it is if the rows are not known."""
+    """Returns the model's output as `[rows, outputs]`, or as it is if the rows are not known."""
     if not isinstance(y, Tensor) or not y.is_floating_point():
         found = y.dtype if isinstance(y, Tensor) else type(y).__name__
         raise TypeError(f"model must return a floating-point tensor, got {found}")
@@ -109,7 +125,7 @@ def check_output(y: Any, rows: int | None) -> Tensor:
         raise ValueError(f"model must return at least one output, got {[*y.shape]}")
     if rows is None:
         return y
-    if rows == 1:  # the model may have squeezed the row dimension away
+    if rows == 1:  # The model may have squeezed the row dimension away.
         return y.reshape(1, -1)
     if y.ndim == 0 or y.shape[0] != rows:
         raise ValueError(f"model must return one row for each of {rows} rows, got {[*y.shape]}")

@@ -303,6 +303,6 @@ def test_a_process_group_must_be_one():
 
 def test_a_general_model_must_have_the_stated_outputs():
     model = nn.Sequential(nn.Linear(3, 2), nn.Tanh())
-    with pytest.raises(ValueError, match="the model has 2 outputs, but out_features is 1"):
+    with pytest.raises(ValueError, match="model has 2 outputs, but out_features is 1"):
         mf.MonotoneConstraint(model, [1, 0, 0])(torch.randn(4, 3))
     assert mf.MonotoneConstraint(model, [1, 0, 0], out_features=2).mu.shape == (3, 2)
