@@ -22,7 +22,7 @@ _WRAPPERS: weakref.WeakValueDictionary[int, DDP] = weakref.WeakValueDictionary()
 
 
 def note_wrapper(module: nn.Module, *_: Any) -> None:
-    """A global module hook that changes nothing."""
+    """Records `module` if it is a DDP wrapper. This serves as a global module hook."""
     if isinstance(module, DDP) and not torch.compiler.is_compiling():
         _WRAPPERS[id(module)] = module
 
@@ -42,7 +42,7 @@ class _OlderWrappers:
             self._handle = register_module_forward_pre_hook(note_wrapper)
 
     def stop(self) -> None:
-        """A global forward hook slows every module, so it stays only until the first step."""
+        """Removes the hook. A global forward hook slows every module, so it lasts for one step."""
         if self._handle is not None:
             self._handle.remove()
             self._handle = None
@@ -52,9 +52,9 @@ OLDER_WRAPPERS = _OlderWrappers()
 
 
 def wrapper_of(parameters: Sequence[Tensor]) -> DDP | None:
-    """The DDP that trains any of `parameters`."""
+    """Returns the DDP wrapper that trains any of `parameters`."""
     if _WRAPPERS:
-        gc.collect()  # or a discarded wrapper might be found on some ranks only
+        gc.collect()  # Otherwise only some ranks might still find a discarded wrapper.
     wanted = set(map(id, parameters))
     for wrapper in reversed(list(_WRAPPERS.values())):
         if not wanted.isdisjoint(map(id, wrapper.parameters())):
@@ -63,7 +63,7 @@ def wrapper_of(parameters: Sequence[Tensor]) -> DDP | None:
 
 
 def averaged(model: Any, result: Tensor) -> Tensor:
-    """`result`, whose backward pass leaves averaged gradients if `model` is a DDP wrapper.
+    """Returns `result`. If `model` is a DDP wrapper, its backward pass averages the gradients.
 
     DDP averages only the one backward pass that follows its own forward pass, and a penalty
     bypasses that. If DDP is averaging anyway, as it is for a penalty added to a loss, this is free.
@@ -84,7 +84,7 @@ def _average_after_backward(result: Tensor, wrapper: int) -> Tensor:
 def _queue_average(upstream: Tensor, wrapper: int) -> Tensor:
     if (model := _WRAPPERS.get(wrapper)) is not None:
         before = _gradient_versions(model)
-        # Queued before any of DDP's parameters is ready, so it runs before DDP's own last step.
+        # This is queued before any gradient is ready, so it runs before DDP finishes its reduction.
         _compat.after_backward(lambda: _average(model, before))
     return upstream.clone()
 
@@ -96,7 +96,7 @@ def _gradient_versions(model: DDP) -> list[int | None]:
 def _average(model: DDP, before: list[int | None]) -> None:
     if _compat.ddp_is_averaging(model):
         return
-    if _gradient_versions(model) == before:  # `autograd.grad` accumulates nothing
+    if _gradient_versions(model) == before:  # `autograd.grad` accumulates nothing.
         return
     # What DDP has averaged already is equal on all ranks, and so stays as it is.
     for parameter in model.parameters():

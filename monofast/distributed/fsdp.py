@@ -17,7 +17,7 @@ in_process_group = dist.is_initialized if dist.is_available() else lambda: False
 
 
 def is_shard(tensor: Tensor | None) -> bool:
-    return hasattr(type(tensor), "full_tensor")  # importing DTensor takes a second
+    return hasattr(type(tensor), "full_tensor")  # Importing DTensor would take a second.
 
 
 def is_sharded(model: Any) -> bool:
@@ -32,9 +32,10 @@ def is_sharded(model: Any) -> bool:
 
 
 class Unsharded:
-    """`model` as it was before `fully_shard`, with parameters that pass their gradients on.
+    """A view of `model` without FSDP, whose gathered parameters pass gradients to the shards.
 
-    Every rank must build it, unless `gather` is off, which gives the shapes and no values.
+    Every rank must build it. With `gather=False` it does not communicate, and its parameters have
+    their shapes but no values.
     """
 
     def __init__(self, model: nn.Module, gather: bool = True) -> None:
@@ -60,7 +61,7 @@ class Unsharded:
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
-        """A scope in which the model itself holds the gathered parameters."""
+        """Makes the model itself hold the gathered parameters, for the duration of the context."""
         before = [(module, name, getattr(module, name)) for module, name, _ in self._attributes]
         try:
             for attribute in self._attributes:
@@ -76,9 +77,9 @@ def _is_fsdp_hook(hook: Any) -> bool:
 
 
 def _shards_of_units(model: nn.Module) -> dict[int, Tensor]:
-    """From the id of each parameter that FSDP now shows to the shard that the optimizer holds.
+    """Maps the id of each parameter that a module holds now to the shard that the optimizer holds.
 
-    Between passes they may differ, and a gradient for the one shown would not reliably be reduced.
+    The two may differ between passes, and FSDP would not reliably reduce the former's gradient.
     """
     units = filter(_compat.is_fsdp_unit, model.modules())
     return {id(shown): shard for unit in units for shown, shard in _compat.fsdp_shards(unit)}
@@ -88,10 +89,11 @@ def _gather(shard: Any) -> Tensor:
     from torch.distributed.tensor import Partial
 
     mesh = shard.device_mesh
-    if mesh.ndim > 1 and mesh.mesh_dim_names is None:  # FSDP's copy, whose gradient nothing reads
+    # An unnamed mesh marks FSDP's temporary copy, whose gradient nothing reads.
+    if mesh.ndim > 1 and mesh.mesh_dim_names is None:
         raise RuntimeError(
-            "the model lies inside an FSDP unit with an integer reshard_after_forward; call "
-            "fully_shard on the model itself too"
+            "The model lies inside an FSDP unit with an integer reshard_after_forward. Call "
+            "fully_shard on the model itself too."
         )
     # Each rank has its own batch, so its gradient is one term of a mean.
     gathered = shard.full_tensor(grad_placements=[Partial("avg")] * mesh.ndim)

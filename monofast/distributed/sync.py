@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from monofast.distributed import ddp, fsdp
 
 Groups = tuple[Any, ...]
-"""Process groups whose product holds the replicas: one, or one per dimension of a partial mesh."""
+"""The process groups that span the replicas. A partial mesh needs one for each dimension."""
 
 
 class Replicated(Protocol):
-    """What the ranks need of a `MonotoneConstraint`."""
+    """The attributes that synchronisation reads from a `MonotoneConstraint`."""
 
     model: Any
     process_group: Any
@@ -30,7 +30,7 @@ class Replicas:
         self.world = dist.group.WORLD
         self._steps = 0
         self._by_groups: dict[Groups, list[Replicated]] = {}
-        self._copies: dict[Groups, list[Tensor]] = {}  # parameters that DDP should keep equal
+        self._copies: dict[Groups, list[Tensor]] = {}  # DDP should keep these parameters equal.
         optimized = [p for group in optimizer.param_groups for p in group["params"]]
         for constraint in constraints:
             if constraint.process_group is False or not constraint.requirements:
@@ -39,7 +39,7 @@ class Replicas:
             parameters = list(model.parameters()) if isinstance(model, nn.Module) else []
             groups: Groups = (constraint.process_group,)
             if constraint.process_group is None:
-                # A callable names no parameters, and FSDP may be showing gathered ones.
+                # A callable has no parameters, and an FSDP module may be holding gathered ones.
                 groups = _groups_of_shards(parameters or optimized)
                 if not groups and fsdp.is_sharded(model):
                     groups = _groups_of_shards(optimized)
@@ -54,11 +54,12 @@ class Replicas:
     def synchronize(self, found_inf: Tensor | None) -> None:
         """Gives each constraint the total of all ranks' finalized accumulators."""
         self._steps += 1
-        checks = self._steps & (self._steps - 1) == 0  # at powers of two, since it stalls a GPU
+        # Comparing the parameters stalls a GPU, so it is done only at powers of two.
+        checks = self._steps & (self._steps - 1) == 0
         for groups, constraints in self._by_groups.items():
             accumulators = [constraint.accumulator for constraint in constraints]
             parts = [accumulator.values for accumulator in accumulators]
-            if found_inf is not None:  # a step that one rank skips is skipped by all
+            if found_inf is not None:  # If one rank skips the step, all ranks must.
                 parts = [
                     part.masked_fill(found_inf.to(part.device) != 0, torch.nan) for part in parts
                 ]
@@ -93,8 +94,8 @@ def _checksum(parameters: Sequence[Tensor]) -> Tensor:
 
 
 def _all_gather(rows: Tensor, group: Any) -> Tensor:
-    """Every rank's `rows`, in order. No single reduction gives both sums and maxima."""
-    if rows.is_cpu and dist.get_backend(group) == "nccl":  # a constraint that has seen no batch
+    """Returns every rank's `rows`, in order. An all-reduce cannot give both sums and maxima."""
+    if rows.is_cpu and dist.get_backend(group) == "nccl":  # The constraint has seen no batch yet.
         rows = rows.cuda()
     gathered = rows.new_empty(dist.get_world_size(group), *rows.shape)
     dist.all_gather(list(gathered.unbind()), rows, group)

@@ -1,4 +1,4 @@
-"""Inspects a constraint's model while `torch.compile` traces it, which no graph could do."""
+"""Inspects a constraint's model at trace time, because an inspection cannot be compiled."""
 
 import operator
 import uuid
@@ -15,7 +15,8 @@ from monofast.fallback.watcher import UnfitModel
 from monofast.network.capture import unwrap
 
 _TRIAL_SAMPLES = 5
-# The compiler passes only constants to a function that it runs while tracing, hence the keys.
+# The compiler passes only constants to a function that it runs while tracing, so each constraint
+# is looked up by a string.
 _CONSTRAINTS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _SHAPES: weakref.WeakKeyDictionary[Any, dict[int, tuple[int, ...]]] = weakref.WeakKeyDictionary()
 
@@ -28,7 +29,7 @@ def register(constraint: Any) -> str:
 
 
 def traced_traits(key: str, x: Tensor) -> Traits:
-    """The traits of a constraint's model on input like `x`, as constants of the graph."""
+    """Returns the traits of a constraint's model on input like `x`, as constants of the graph."""
     # Reading the sizes fixes them in the graph, so only the first trace does.
     shape = () if _has_shape(key, x.ndim) else tuple([operator.index(n) for n in x.shape[1:]])
     return Traits(*_inspect_now(key, x.ndim, shape, x.dtype, str(x.device)))
@@ -45,7 +46,7 @@ def _inspect_now(
 ) -> tuple[Any, ...]:
     constraint = _CONSTRAINTS[key]
     shape = _SHAPES[constraint].setdefault(rank, shape)
-    # The batch has no values yet. The ends of the box are valid ones, and 0 and 1 mostly are.
+    # The batch has no values yet. The ends of the box are valid values, and 0 and 1 usually are.
     box = constraint.box.cpu()
     ends = box.where(box.isfinite(), torch.tensor([[0.0], [1.0]], device="cpu"))
     generator = torch.Generator().manual_seed(0)
@@ -57,5 +58,5 @@ def _inspect_now(
             return tuple(inspect(model, x))
     except UnfitModel:
         raise
-    except Exception:  # it refuses such values; differences are right for any column
+    except Exception:  # The model refuses these values. Differences are right for any column.
         return tuple(Traits((0, 0) if rank > 2 else (), tuple(range(shape[-1])), (), True))

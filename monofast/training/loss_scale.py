@@ -11,9 +11,10 @@ from monofast.distributed import fsdp
 
 @torch.no_grad()
 def gradient_size(parameters: Iterable[Any], like: Tensor) -> Tensor | None:
-    """The norm of `parameter * gradient`, placed as `like` is; None if there are no gradients.
+    """Returns the norm of `parameter * gradient`, or None if there are no gradients.
 
-    That product is in the units of the loss, whatever the units of the inputs and of the weights.
+    The result has the device and the dtype of `like`. The product is in the units of the loss,
+    whatever the units of the inputs and of the weights.
     """
     norms = []
     for parameter in parameters:
