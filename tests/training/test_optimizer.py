@@ -1,4 +1,5 @@
 import copy
+import inspect
 import pickle
 
 import pytest
@@ -140,3 +141,102 @@ def test_bad_arguments():
         mf.PrimalDual(optimizer.optimizer, nn.Linear(1, 1))
     with pytest.raises(ValueError, match="same constraint twice"):
         mf.PrimalDual(optimizer.optimizer, *optimizer.constraints * 2)
+
+
+def dual_steps(optimizer):
+    return int(optimizer.constraints[0].counter[1])
+
+
+def test_step_hooks_surround_both_steps():
+    _, optimizer = training()
+    seen = []
+
+    def note(label):
+        return lambda own, *_: seen.append((label, own, dual_steps(optimizer)))
+
+    optimizer.register_step_pre_hook(note("before"))
+    optimizer.optimizer.register_step_post_hook(note("inner"))
+    with optimizer.register_step_post_hook(note("after")):
+        step(optimizer, torch.randn(8, 3))
+    inner = optimizer.optimizer
+    assert seen == [("before", optimizer, 0), ("inner", inner, 0), ("after", optimizer, 1)]
+    step(optimizer, torch.randn(8, 3))
+    assert [label for label, *_ in seen[3:]] == ["before", "inner"]
+
+
+def test_arguments_reach_the_wrapped_step_and_a_hook_may_change_them():
+    class Echo(torch.optim.SGD):
+        def step(self, closure=None, scale=1):
+            return closure and closure(), scale
+
+    model = nn.Linear(2, 1)
+    optimizer = mf.PrimalDual(Echo(model.parameters()), mf.MonotoneConstraint(model, [0, 0]))
+    assert optimizer.step(scale=2) == (None, 2)
+    assert optimizer.step(lambda: "loss", 3) == ("loss", 3)
+    optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {"scale": 4}))
+    assert optimizer.step() == (None, 4)
+
+
+@pytest.mark.parametrize("on_wrapper", [True, False])
+def test_state_dict_hooks_may_change_the_states_form(on_wrapper):
+    (_, saving), (_, loading) = training(), training()
+    step(saving, torch.randn(8, 3))
+    first, second = (each if on_wrapper else each.optimizer for each in (saving, loading))
+    first.register_state_dict_post_hook(lambda _, state: {"body": state})
+    second.register_load_state_dict_pre_hook(lambda _, state: state["body"])
+    state = saving.state_dict()
+    assert list(state) == ["body"]
+    loading.load_state_dict(state)
+    assert same_state(loading.constraints[0].state_dict(), saving.constraints[0].state_dict())
+
+
+def test_reading_attributes_keeps_the_passes_that_await_a_step():
+    _, optimizer = training()
+    (constraint,) = optimizer.constraints
+    constraint(torch.full((2, 3), 100.0)).backward()
+    inspect.getmembers(optimizer), inspect.getmembers(constraint)
+    constraint(torch.zeros(2, 3)).backward()
+    optimizer.step()
+    assert constraint.box.tolist() == [[0] * 3, [100] * 3]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_step_for_each_parameter_group_makes_one_dual_step():
+    model = nn.Linear(2, 1)
+    groups = [{"params": [model.weight]}, {"params": [model.bias]}]
+    optimizer = mf.PrimalDual(torch.optim.Adam(groups), mf.MonotoneConstraint(model, [1, 0]))
+    for expected in (1, 2):
+        optimizer.constraints[0](torch.rand(8, 2)).backward()
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+        assert dual_steps(optimizer) == expected
+
+
+@pytest.mark.parametrize("monotone", [[0, 0], [1, 0]])
+def test_an_unused_parameter_gets_no_gradient_and_so_no_weight_decay(monotone):
+    model = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
+    model.spare = nn.Parameter(torch.ones(()))
+    constraint = mf.MonotoneConstraint(model, monotone)
+    step(mf.PrimalDual(torch.optim.AdamW(model.parameters(), 0.1), constraint), torch.rand(8, 2))
+    assert model.spare.grad is None and model.spare.item() == 1
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh, nn.PReLU])
+def test_few_of_many_outputs_train_as_they_would_alone(activation):
+    kept, signs = [7, 31], torch.tensor([[1, 0], [-1, 1]])
+    wide = nn.Sequential(nn.Linear(2, 8), activation(), nn.Linear(8, 40)).double()
+    narrow = copy.deepcopy(wide)
+    for parameter in narrow[2].parameters():
+        parameter.data = parameter.data[kept]
+    before = wide[2].weight.detach().clone()
+    all_signs = torch.zeros(40, 2, dtype=torch.int64).index_copy(0, torch.tensor(kept), signs)
+    batches = torch.rand(5, 16, 2, dtype=torch.float64)
+    constraints = mf.MonotoneConstraint(wide, all_signs), mf.MonotoneConstraint(narrow, signs)
+    for constraint in constraints:
+        optimizer = mf.PrimalDual(torch.optim.SGD(constraint.model.parameters(), 0.1), constraint)
+        for x in batches:
+            step(optimizer, x)
+    torch.testing.assert_close(*[(constraint.mu, constraint.t) for constraint in constraints])
+    torch.testing.assert_close(wide[2].weight[kept], narrow[2].weight)
+    assert (wide[2].weight != before).any(1).nonzero().flatten().tolist() == kept
