@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from monofast import _compat
 from monofast.distributed.fsdp import in_process_group
 from monofast.fallback.checkpointing import ends_of_graph
 from monofast.fallback.layout import Layout
+from monofast.fallback.memory import notes_on
 from monofast.fallback.sweeps import Model, check_output, needs_vjp
 from monofast.fallback.watcher import UnfitModel, Watcher, not_repeatable, rows_mix, sources_of
 
@@ -49,19 +49,11 @@ class Traits(NamedTuple):
         return Layout((*x.shape[:axis], *x.shape[axis + 1 : -1]), axis, output_axis)
 
 
-_INSPECTED = WeakIdKeyDictionary()  # model -> (rank of x, features) -> [calls, traits]
-_PARAMETERS = WeakIdKeyDictionary()  # function -> weak references to the parameters that it used
-
-
 def traits_of(model: Model, x: Tensor) -> Traits:
     """The traits of `model`, which is in eval mode, on input like `x`."""
     if torch.compiler.is_compiling():  # The callers keep series out of compiled code.
         return Traits()
-    try:
-        known = _INSPECTED.setdefault(model, {})
-    except TypeError:  # This callable allows no weak reference.
-        known = {}
-    entry = known.setdefault((x.ndim, x.shape[-1]), [0, None])
+    entry = notes_on(model).setdefault((x.ndim, x.shape[-1]), [0, None])  # calls, and traits
     if needs_vjp() or x.numel() == 0 or x.is_meta or type(x) not in (Tensor, nn.Parameter):
         if entry[1] is None and x.ndim > 2 and needs_vjp():
             raise RuntimeError(
@@ -79,17 +71,15 @@ def traits_of(model: Model, x: Tensor) -> Traits:
 
 def forget(model: Model) -> None:
     """Makes the next call inspect `model` afresh."""
-    with contextlib.suppress(TypeError):
-        _INSPECTED.pop(model, None)
+    notes_on(model).clear()
 
 
 def parameters_of(model: Model) -> list[Tensor]:
     """Returns a module's parameters, or those that a function used when it was last inspected."""
     if isinstance(model, nn.Module):
         return list(model.parameters())
-    with contextlib.suppress(TypeError):
-        return [p for reference in _PARAMETERS.get(model, ()) if (p := reference()) is not None]
-    return []
+    references = notes_on(model).get("parameters", ())
+    return [p for reference in references if (p := reference()) is not None]
 
 
 def inspect(model: Model, x: Tensor) -> Traits:
@@ -119,8 +109,7 @@ def inspect(model: Model, x: Tensor) -> Traits:
         # FSDP computes with other parameters than those that the optimizer holds.
         if not isinstance(model, nn.Module) and trial.y.grad_fn and not in_process_group():
             used = [end for end in ends_of_graph(trial.y) if isinstance(end, nn.Parameter)]
-            with contextlib.suppress(TypeError):
-                _PARAMETERS[model] = [*map(weakref.ref, used)]
+            notes_on(model)["parameters"] = [*map(weakref.ref, used)]
         return trial.traits()
 
 

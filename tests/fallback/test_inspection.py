@@ -57,6 +57,21 @@ def test_a_function_that_starts_to_mix_rows_is_refused_later():
         constraint(x)
 
 
+def test_a_lambda_in_a_loop_is_not_inspected_at_every_step():
+    model, x, calls = mlp(2), torch.rand(8, 2), []
+    model.register_forward_hook(lambda *_: calls.append(1))
+
+    def partials(model, context):
+        return mf.input_partials(lambda x: model(x + context), x)
+
+    for _ in range(5):
+        calls.clear()
+        partials(model, torch.rand(2))
+    assert len(calls) == 1
+    with pytest.raises(ValueError, match="mixes the rows"):  # The same code, around another model.
+        partials(mlp(2, nn.BatchNorm1d(8)), torch.rand(2))
+
+
 def test_a_function_may_draw_numbers_that_it_does_not_use():
     model, x = mlp(2), torch.rand(8, 2)
     found = constrain(lambda x: model(x) if torch.rand(()) < 2 else None)(x)
