@@ -95,7 +95,9 @@ class SignedLinear(SwitchLayer):
     def _conflict(self, saved: np.ndarray) -> str | None:
         if not self.feature_names or decode(saved) in ("", self._digest()):
             return None
-        return f"was saved with feature_names other than {[*self.feature_names]}, or in another order"
+        return (
+            f"was saved with feature_names other than {[*self.feature_names]}, or in another order"
+        )
 
     def signed_weight(self) -> Tensor:
         """The matrix that multiplies the input."""

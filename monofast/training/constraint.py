@@ -197,7 +197,10 @@ class MonotoneConstraint(ConstraintState):
         else:
             x, widths = network.penalty_rows(x)
         if widths[0] != self.in_features:
-            raise ValueError(f"x has {widths[0]} features, but in_features is {self.in_features}")
+            raise ValueError(
+                f"x has {widths[0]} features, but in_features is {self.in_features}. The features "
+                "must lie along the last dimension of x."
+            )
         check_outputs(widths[-1], self.out_features)
         box_decay = self.box_decay
         if box_decay is None:
