@@ -34,7 +34,7 @@ int tile_rows(const Network& network, int64_t rows) {
 template <class Layout>
 class Gates {
  public:
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
 
   // A product with a weight that is not finite must not skip zeros: PyTorch would give NaN.
   Gates(Arena& arena, const Network& network, bool may_skip_zeros, int capacity)
@@ -74,7 +74,7 @@ class Gates {
 // The weights and biases as operands, prepared once per call and shared by all threads.
 template <class Layout>
 struct PackedNetwork {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   const Network& network;
   typename Layout::Weights* weights;
   Matrix<T>* biases;

@@ -50,23 +50,23 @@ MONOFAST_INLINE RowSet add_hinges(const T* partials, T signed_width, T t, RowSet
 
 template <class Layout>
 void hinge_forward(const Context& context, const HingeForward& job) {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   const Orientation chain(job.jacobian);
   const Constraints& constraints = job.constraints;
-  const int64_t count = constraints.count, cells = constraints.groups * count;
+  const int64_t count = constraints.count, n_multipliers = constraints.groups * count;
   const int64_t group_rows = job.jacobian.rows / constraints.groups;
   const Tasks tasks = sweep_tasks(context, chain);
-  // The spare cells keep tasks off each other's cache lines.
-  const int64_t task_stride = cells + 4;
+  // The spare elements keep tasks off each other's cache lines.
+  const int64_t task_stride = n_multipliers + 4;
   std::vector<Totals> totals(tasks.count * task_stride);
 
-  const auto emit = [&](int task, int64_t first, int source, const typename Layout::Tile& partials,
+  const auto emit = [&](int task, int64_t first, int start, const typename Layout::Tile& partials,
                         RowSet poisoned) {
     T scratch[kBlock];
-    for (int sink = 0; sink < chain.sinks; ++sink) {
-      const int c = constraints.constraint_of_partial[chain.position(source, sink)];
+    for (int end = 0; end < chain.n_ends; ++end) {
+      const int c = constraints.constraint_of_partial[chain.position(start, end)];
       if (c < 0) continue;
-      const T *column = Layout::column(partials, sink, scratch),
+      const T *column = Layout::column(partials, end, scratch),
               signed_width = static_cast<const T*>(constraints.signed_width)[c];
       RowSet active = poisoned;
       for_groups(group_rows, first, first_rows(partials.rows), [&](int64_t group, RowSet rows) {
@@ -81,24 +81,24 @@ void hinge_forward(const Context& context, const HingeForward& job) {
   };
   sweep_rows<Layout>(context, chain, tasks, job.x, job.y, std::ref(emit));
 
-  for (int64_t cell = 0; cell < cells; ++cell) {
+  for (int64_t m = 0; m < n_multipliers; ++m) {
     double hinge = 0, active = 0, violating = 0;
     for (int task = 0; task < tasks.count; ++task) {
-      hinge += totals[task * task_stride + cell].hinge;
-      active += totals[task * task_stride + cell].active;
-      violating += totals[task * task_stride + cell].violating;
+      hinge += totals[task * task_stride + m].hinge;
+      active += totals[task * task_stride + m].active;
+      violating += totals[task * task_stride + m].violating;
     }
-    static_cast<T*>(job.hinge)[cell] = static_cast<T>(hinge / group_rows);
+    static_cast<T*>(job.hinge)[m] = static_cast<T>(hinge / group_rows);
     if (T* rates = static_cast<T*>(job.rates)) {
-      rates[cell] = static_cast<T>(active / group_rows);
-      rates[cells + cell] = static_cast<T>(violating / group_rows);
+      rates[m] = static_cast<T>(active / group_rows);
+      rates[n_multipliers + m] = static_cast<T>(violating / group_rows);
     }
   }
 }
 
 template <class Layout>
 void hinge_backward(const Context& context, const HingeBackward& job) {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   const Orientation chain(job.jacobian);
   const Constraints& constraints = job.constraints;
   const int64_t count = constraints.count;
@@ -106,32 +106,32 @@ void hinge_backward(const Context& context, const HingeBackward& job) {
 
   // The gradient of an active partial.
   std::vector<T> seeds(constraints.groups * count);
-  for (size_t cell = 0; cell < seeds.size(); ++cell) {
-    const T signed_width = static_cast<const T*>(constraints.signed_width)[cell % count];
-    seeds[cell] = -static_cast<const T*>(job.upstream)[cell] * signed_width / group_rows;
+  for (size_t m = 0; m < seeds.size(); ++m) {
+    const T signed_width = static_cast<const T*>(constraints.signed_width)[m % count];
+    seeds[m] = -static_cast<const T*>(job.upstream)[m] * signed_width / group_rows;
   }
 
-  const auto live = [&](int64_t block, int source) {
+  const auto live = [&](int64_t block, int start) {
     const int64_t first = block * kBlock;
     const RowSet all = first_rows(std::min<int64_t>(kBlock, job.jacobian.rows - first));
     RowSet found = 0;
     for_groups(group_rows, first, all, [&](int64_t group, RowSet rows) {
-      for (int sink = 0; sink < chain.sinks; ++sink) {
-        const int c = constraints.constraint_of_partial[chain.position(source, sink)];
+      for (int end = 0; end < chain.n_ends; ++end) {
+        const int c = constraints.constraint_of_partial[chain.position(start, end)];
         if (c >= 0 && seeds[group * count + c] != 0)
           found |= rows & active_rows(constraints, block, c);
       }
     });
     return found;
   };
-  const auto write = [&](int64_t block, int source, RowSet all, const typename Layout::Tile& tile,
+  const auto write = [&](int64_t block, int start, RowSet all, const typename Layout::Tile& tile,
                          int at) {
     for_groups(group_rows, block * kBlock, all, [&](int64_t group, RowSet rows) {
-      for (int sink = 0; sink < chain.sinks; ++sink) {
-        const int c = constraints.constraint_of_partial[chain.position(source, sink)];
+      for (int end = 0; end < chain.n_ends; ++end) {
+        const int c = constraints.constraint_of_partial[chain.position(start, end)];
         const RowSet active = c < 0 ? 0 : active_rows(constraints, block, c);
         const T values[] = {0, c < 0 ? 0 : seeds[group * count + c]};
-        T* to = tile.at(at, sink);
+        T* to = tile.at(at, end);
         for_each_row(rows, [&](int row) {
           *std::exchange(to, to + tile.row_stride) = values[active >> row & 1];
         });

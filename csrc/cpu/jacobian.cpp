@@ -9,15 +9,15 @@ namespace {
 template <class Layout>
 struct Links {
   using Weights = typename Layout::Weights;
-  Matrix<typename Layout::Real> first;
+  Matrix<typename Layout::Acc> first;
   Weights* later;  // indexed by link
 
-  // Prepares the links before `end`. `forward` are the layers' own operands, or null.
-  Links(const Context& context, Arena& arena, const Orientation& chain, int end,
+  // Prepares the first `count` links. `forward` are the layers' own operands, or null.
+  Links(const Context& context, Arena& arena, const Orientation& chain, int count,
         const Weights* forward)
-      : first(pack<typename Layout::Real>(context, arena, chain.link_weight(0))),
+      : first(pack<typename Layout::Acc>(context, arena, chain.link_weight(0))),
         later(arena.zeros<Weights>(chain.links)) {
-    for (int i = 1; i < end; ++i) {
+    for (int i = 1; i < count; ++i) {
       const bool same = forward && !chain.from_outputs;
       later[i] = same ? forward[i] : Layout::weights(context, arena, chain.link_weight(i));
     }
@@ -40,12 +40,12 @@ struct Sweep {
   }
 
   // Fills values[1..last] and returns the last of them.
-  Tile run(const Gates<Layout>& gates, int source, int rows, int last) const {
-    const auto start = links.first.repeat(source, rows);
-    if constexpr (std::is_same_v<const Tile, decltype(start)>) {
-      if (chain.links == 1) return start;  // a lone layer is never narrow
+  Tile run(const Gates<Layout>& gates, int start, int rows, int last) const {
+    const auto first_row = links.first.repeat(start, rows);
+    if constexpr (std::is_same_v<const Tile, decltype(first_row)>) {
+      if (chain.links == 1) return first_row;  // a lone layer is never narrow
     }
-    Layout::repeat(start, *gates.after(chain.gate(1)), values[1].top(rows));
+    Layout::repeat(first_row, *gates.after(chain.gate(1)), values[1].top(rows));
     for (int i = 1; i < last; ++i) {
       Layout::link(values[i].top(rows), gates.nonzero(chain.gate(i)), links.later[i],
                    gates.after(chain.gate(i + 1)), values[i + 1].top(rows));
@@ -57,7 +57,7 @@ struct Sweep {
 // What the backward pass needs of the weights.
 template <class Layout>
 struct BackwardLinks : Links<Layout> {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   using Weights = typename Layout::Weights;
   Matrix<T> second;
   Weights* transposed;  // from the third link on
@@ -79,7 +79,7 @@ struct BackwardLinks : Links<Layout> {
 template <class Layout>
 class LinkGradients {
  public:
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   using Tile = typename Layout::Tile;
   Matrix<T>* sums;
   const Gates<Layout> gates;
@@ -99,7 +99,7 @@ class LinkGradients {
     }
     seeds().clear();
     if (chain.links == 1) return;
-    gated_ = chain.sources == 1 ? sums[1] : Matrix<T>::zeros(scratch, sums[1].rows, sums[1].cols);
+    gated_ = chain.n_starts == 1 ? sums[1] : Matrix<T>::zeros(scratch, sums[1].rows, sums[1].cols);
     ones_ = Matrix<T>::uninitialised(scratch, 1, gated_.rows);
     std::fill_n(ones_.data, ones_.storage(), T{1});
   }
@@ -107,10 +107,10 @@ class LinkGradients {
   // Where the caller writes the gradient of the partials, one row per tile row.
   const Tile& seeds() const { return sweep_.values[chain_.links]; }
 
-  void add_tile(int source, int rows) {
+  void add_tile(int start, int rows) {
     Tile tangent = seeds().top(rows);
-    if (chain_.links == 1) return Layout::add_up(tangent, sums[0].repeat(source, 1));
-    if (chain_.links > 2) sweep_.run(gates, source, rows, chain_.links - 1);
+    if (chain_.links == 1) return Layout::add_up(tangent, sums[0].repeat(start, 1));
+    if (chain_.links > 2) sweep_.run(gates, start, rows, chain_.links - 1);
     for (int i = chain_.links - 1; i >= 2; --i) {
       const int gate = chain_.gate(i);
       Layout::add_outer(sweep_.values[i].top(rows), gates.nonzero(gate), tangent, sums[i]);
@@ -123,23 +123,23 @@ class LinkGradients {
     Layout::add_outer(derivative, gates.nonzero(chain_.gate(1)), tangent, gated_);
   }
 
-  // The source's row of B0 is the same for all rows, so it can be left out of the sum over them,
+  // The start's row of B0 is the same for all rows, so it can be left out of the sum over them,
   // gated = Σ D tangent. Both remaining gradients follow from that sum, which spares the tangent
-  // its pass through B1: ∂B1[k] = B0[source, k] gated[k] and ∂B0[source, k] = B1[k] · gated[k].
-  void finish_source(int source) {
+  // its pass through B1: ∂B1[k] = B0[start, k] gated[k] and ∂B0[start, k] = B1[k] · gated[k].
+  void finish_sweeps(int start) {
     if (chain_.links == 1) return;
     for_runs(0, gated_.cols, kPanel<T>, [&](int col, int cols) {
       for (int k = 0; k < gated_.rows; ++k) {
-        const T scale = *links_.first.at(source, k), *weights = links_.second.at(k, col);
+        const T scale = *links_.first.at(start, k), *weights = links_.second.at(k, col);
         T *gated = gated_.at(k, col), *sum = sums[1].at(k, col);
         Vec<T> dot{};
         for (int j = 0; j < cols; j += kLanes<T>) {
           const Vec<T> value = load(gated + j);
           dot += value * load(weights + j);
-          store(gated + j, Vec<T>{});  // first, since with one source it is the sum itself
+          store(gated + j, Vec<T>{});  // first, since with one start it is the sum itself
           store(sum + j, load(sum + j) + scale * value);
         }
-        *sums[0].at(source, k) += sum_of_lanes<T>(dot);
+        *sums[0].at(start, k) += sum_of_lanes<T>(dot);
       }
     });
   }
@@ -171,14 +171,14 @@ void sweep_rows(const Context& context, const Orientation& chain, const Tasks& t
   const Links<Layout> links(context, shared, chain, chain.links, packed.weights);
   const int mask_words = network.mask_words();
 
-  tasks.run(context, [&](int task, int64_t begin, int64_t end) {
+  tasks.run(context, [&](int task, int64_t begin_row, int64_t end_row) {
     Arena arena;
-    const int capacity = tile_rows<Layout>(network, end - begin);
+    const int capacity = tile_rows<Layout>(network, end_row - begin_row);
     ForwardTile<Layout> tile(arena, packed, capacity);
     const Sweep<Layout> sweep(arena, chain, links, capacity);
     RowSet* poisoned = arena.uninitialised<RowSet>(capacity / kBlock);
 
-    for_runs(begin, end, capacity, [&](int64_t first, int rows) {
+    for_runs(begin_row, end_row, capacity, [&](int64_t first, int rows) {
       if (chain.jacobian.masks) tile.gates.move_to(chain.jacobian.masks + first * mask_words);
       tile.run(x, first, rows, chain.links, true);
       const auto input = tile.values(0), output = tile.values(chain.links);
@@ -188,11 +188,11 @@ void sweep_rows(const Context& context, const Orientation& chain, const Tasks& t
         poisoned[top / kBlock] = Layout::not_finite(input.from_row(top, count)) |
                                  Layout::not_finite(output.from_row(top, count));
       });
-      for (int source = 0; source < chain.sources; ++source) {
-        checkpoint(int64_t{kBlock} * rows * chain.sinks);  // a lone layer's sweep has no product
-        const auto partials = sweep.run(tile.gates, source, rows, chain.links);
+      for (int start = 0; start < chain.n_starts; ++start) {
+        checkpoint(int64_t{kBlock} * rows * chain.n_ends);  // a lone layer's sweep has no product
+        const auto partials = sweep.run(tile.gates, start, rows, chain.links);
         for_runs(0, rows, kBlock, [&](int top, int count) {
-          emit(task, first + top, source, partials.from_row(top, count), poisoned[top / kBlock]);
+          emit(task, first + top, start, partials.from_row(top, count), poisoned[top / kBlock]);
         });
       }
     });
@@ -201,17 +201,17 @@ void sweep_rows(const Context& context, const Orientation& chain, const Tasks& t
 
 template <class Layout>
 void backpropagate(const Context& context, const Orientation& chain, const Seeds<Layout>& seeds) {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   const Network& network = chain.network;
-  const int64_t blocks = ceil_div(chain.jacobian.rows, kBlock), sources = chain.sources;
+  const int64_t blocks = ceil_div(chain.jacobian.rows, kBlock), n_starts = chain.n_starts;
   Arena shared;
-  RowSet* live = shared.uninitialised<RowSet>(blocks * sources);
+  RowSet* live = shared.uninitialised<RowSet>(blocks * n_starts);
   int64_t *sweeps_before = shared.uninitialised<int64_t>(blocks), sweeps = 0;
   for (int64_t block = 0; block < blocks; ++block) {
-    checkpoint(kBlock * sources * chain.sinks);
+    checkpoint(kBlock * n_starts * chain.n_ends);
     sweeps_before[block] = sweeps;
-    for (int source = 0; source < sources; ++source) {
-      sweeps += __builtin_popcountll(live[block * sources + source] = seeds.live(block, source));
+    for (int start = 0; start < n_starts; ++start) {
+      sweeps += __builtin_popcountll(live[block * n_starts + start] = seeds.live(block, start));
     }
   }
 
@@ -234,23 +234,23 @@ void backpropagate(const Context& context, const Orientation& chain, const Seeds
     const auto block_at = [&](int64_t sweep) {
       return std::lower_bound(sweeps_before, sweeps_before + blocks, sweep) - sweeps_before;
     };
-    const int64_t begin = block_at(first_sweep), end = block_at(end_sweep);
+    const int64_t begin_block = block_at(first_sweep), end_block = block_at(end_sweep);
     Arena scratch;
     const int capacity = tile_rows<Layout>(network, end_sweep - first_sweep);
     LinkGradients<Layout> gradients(results[task], scratch, chain, links, capacity);
-    for (int source = 0; source < sources; ++source) {
+    for (int start = 0; start < n_starts; ++start) {
       int filled = 0;
-      for (int64_t block = begin; block < end; ++block) {
-        for (RowSet left = live[block * sources + source]; left;) {
+      for (int64_t block = begin_block; block < end_block; ++block) {
+        for (RowSet left = live[block * n_starts + start]; left;) {
           const RowSet rows = take_rows(left, capacity - filled);
-          seeds.write(block, source, rows, gradients.seeds(), filled);
+          seeds.write(block, start, rows, gradients.seeds(), filled);
           gradients.gates.gather(chain.jacobian.masks + block * block_words, rows, filled);
           filled += __builtin_popcountll(rows);
-          if (filled == capacity) gradients.add_tile(source, std::exchange(filled, 0));
+          if (filled == capacity) gradients.add_tile(start, std::exchange(filled, 0));
         }
       }
-      if (filled) gradients.add_tile(source, filled);
-      gradients.finish_source(source);
+      if (filled) gradients.add_tile(start, filled);
+      gradients.finish_sweeps(start);
     }
     sums[task] = gradients.sums;
   });

@@ -1,8 +1,8 @@
 // A network's Jacobian in closed form, and the gradient of any function of it.
 //
 // With the gates D fixed, the Jacobian is a product of links, B0 D B1 D ... Bn. A sweep carries one
-// row of B0, a source, through the others and ends with that source's partials, one per sink. The
-// sources are the outputs and the sinks the features, or, with the chain transposed, the reverse:
+// row of B0, a start, through the others and ends with that start's partials, one per end. The
+// starts are the outputs and the ends the features, or, with the chain transposed, the reverse:
 // whichever needs fewer sweeps.
 #pragma once
 
@@ -15,7 +15,7 @@ struct Orientation {
   const Network& network;
   const int links;
   const bool from_outputs;
-  const int sources, sinks;
+  const int n_starts, n_ends;
   const bool all_features;  // and in order, so that the first weight needs no gathering
 
   explicit Orientation(const Jacobian& jacobian)
@@ -23,8 +23,8 @@ struct Orientation {
         network(jacobian.network),
         links(static_cast<int>(network.layers.size())),
         from_outputs(network.outputs() <= jacobian.n_features),
-        sources(from_outputs ? network.outputs() : jacobian.n_features),
-        sinks(from_outputs ? jacobian.n_features : network.outputs()),
+        n_starts(from_outputs ? network.outputs() : jacobian.n_features),
+        n_ends(from_outputs ? jacobian.n_features : network.outputs()),
         all_features(jacobian.n_features == network.inputs() &&
                      std::is_sorted(jacobian.features, jacobian.features + jacobian.n_features)) {}
 
@@ -42,22 +42,22 @@ struct Orientation {
   Array link_weight(int link) const { return link_array(link, network.layers[layer(link)].weight); }
 
   // Where a partial lies in a row's [outputs, n_features].
-  int64_t position(int source, int sink) const {
-    return from_outputs ? int64_t{source} * sinks + sink : int64_t{sink} * sources + source;
+  int64_t position(int start, int end) const {
+    return from_outputs ? int64_t{start} * n_ends + end : int64_t{end} * n_starts + start;
   }
 
-  // One source's partials in rows [first, first + rows) of a [rows, outputs, n_features] array.
-  Array partials_array(const void* data, int source, int64_t first, int rows) const {
-    const int64_t size = int64_t{sources} * sinks;
-    return {const_cast<void*>(data),           network.dtype, rows, sinks, size, position(0, 1),
-            first * size + position(source, 0)};
+  // One start's partials in rows [first, first + rows) of a [rows, outputs, n_features] array.
+  Array partials_array(const void* data, int start, int64_t first, int rows) const {
+    const int64_t size = int64_t{n_starts} * n_ends;
+    return {const_cast<void*>(data),          network.dtype, rows, n_ends, size, position(0, 1),
+            first * size + position(start, 0)};
   }
 
   // Multiply-adds in a forward pass and all sweeps of one row.
-  int64_t row_cost() const { return pass_cost(network) * (1 + sources); }
+  int64_t row_cost() const { return pass_cost(network) * (1 + n_starts); }
 };
 
-// Takes (task, first row, source, partials [rows, sinks], poisoned) for one block and source. The
+// Takes (task, first row, start, partials [rows, n_ends], poisoned) for one block and start. The
 // poisoned rows are those whose input or output is not finite.
 template <class Layout>
 using Emit = std::function<void(int, int64_t, int, const typename Layout::Tile&, RowSet)>;
@@ -71,12 +71,12 @@ template <class Layout>
 void sweep_rows(const Context& context, const Orientation& chain, const Tasks& tasks, const void* x,
                 void* y, const Emit<Layout>& emit);
 
-// The gradient of the partials, a block of rows and a source at a time.
+// The gradient of the partials, a block of rows and a start at a time.
 template <class Layout>
 struct Seeds {
-  // Takes (block, source); gives the rows in which that gradient is not all zero.
+  // Takes (block, start); gives the rows in which that gradient is not all zero.
   std::function<RowSet(int64_t, int)> live;
-  // Takes (block, source, rows, tile, at); writes those rows' gradients from the tile's row `at`
+  // Takes (block, start, rows, tile, at); writes those rows' gradients from the tile's row `at`
   // on.
   std::function<void(int64_t, int, RowSet, const typename Layout::Tile&, int)> write;
 };

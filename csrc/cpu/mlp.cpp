@@ -30,7 +30,7 @@ struct LayerSums {
 
 template <class Layout>
 void mlp_backward(const Context& context, const MlpBackward& job) {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   const Network& network = job.network;
   const auto& layers = network.layers;
   const int depth = static_cast<int>(layers.size());

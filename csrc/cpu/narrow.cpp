@@ -154,10 +154,11 @@ auto Narrow<T>::weights(const Context&, Arena& arena, const Array& from) -> Weig
     return {static_cast<const T*>(from.data) + from.offset, from.row_stride, from.col_stride};
   }
   const bool by_input = from.col_stride == 1;  // copy along whichever side is contiguous
-  const Array source = by_input ? from : from.transposed();
-  const int64_t stride = round_up(source.cols, kLanes<T>);
-  const T* copy = arena.uninitialised<T>(source.rows * stride);
-  read_rows(source, Matrix<T>::view(copy, source.rows, source.cols, stride), 0, source.rows);
+  const Array oriented = by_input ? from : from.transposed();
+  const int64_t stride = round_up(oriented.cols, kLanes<T>);
+  const T* copy = arena.uninitialised<T>(oriented.rows * stride);
+  read_rows(oriented, Matrix<T>::view(copy, oriented.rows, oriented.cols, stride), 0,
+            oriented.rows);
   return {copy, by_input ? stride : 1, by_input ? 1 : stride};
 }
 

@@ -9,7 +9,7 @@ namespace monofast::MONOFAST_ISA {
 
 template <class T>
 struct Narrow {
-  using Real = T;
+  using Acc = T;
 
   // One block of rows. The lanes past `rows` hold values that nothing reads out.
   struct Tile {

@@ -8,15 +8,15 @@ namespace {
 
 template <class Layout>
 void partials_forward(const Context& context, const PartialsForward& job) {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   const Orientation chain(job.jacobian);
-  const auto emit = [&](int, int64_t first, int source, const typename Layout::Tile& partials,
+  const auto emit = [&](int, int64_t first, int start, const typename Layout::Tile& partials,
                         RowSet poisoned) {
-    const Array to = chain.partials_array(job.partials, source, first, partials.rows);
+    const Array to = chain.partials_array(job.partials, start, first, partials.rows);
     Layout::write(partials, to);
     for_each_row(poisoned, [&](int row) {
-      for (int sink = 0; sink < chain.sinks; ++sink) {
-        write_element(to.data, to.dtype, to.index(row, sink), T(NAN));
+      for (int end = 0; end < chain.n_ends; ++end) {
+        write_element(to.data, to.dtype, to.index(row, end), T(NAN));
       }
     });
   };
@@ -25,35 +25,35 @@ void partials_forward(const Context& context, const PartialsForward& job) {
 
 template <class Layout>
 void partials_backward(const Context& context, const PartialsBackward& job) {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   const Orientation chain(job.jacobian);
-  const auto upstream = [&](int64_t block, int source) {
+  const auto upstream = [&](int64_t block, int start) {
     const int64_t first = block * kBlock;
     const int rows = static_cast<int>(std::min<int64_t>(kBlock, job.jacobian.rows - first));
-    return chain.partials_array(job.upstream, source, first, rows);
+    return chain.partials_array(job.upstream, start, first, rows);
   };
-  const auto element = [](const Array& from, int row, int sink) {
-    return read_element<T>(from.data, from.dtype, from.index(row, sink));
+  const auto element = [](const Array& from, int row, int end) {
+    return read_element<T>(from.data, from.dtype, from.index(row, end));
   };
-  const auto live = [&](int64_t block, int source) {
-    const Array from = upstream(block, source);
+  const auto live = [&](int64_t block, int start) {
+    const Array from = upstream(block, start);
     RowSet rows = 0;
     for (int row = 0; row < from.rows; ++row) {
-      int sink = 0;
-      while (sink < from.cols && element(from, row, sink) == 0) ++sink;
-      rows |= RowSet{sink < from.cols} << row;
+      int end = 0;
+      while (end < from.cols && element(from, row, end) == 0) ++end;
+      rows |= RowSet{end < from.cols} << row;
     }
     return rows;
   };
-  const auto write = [&](int64_t block, int source, RowSet rows, const typename Layout::Tile& tile,
+  const auto write = [&](int64_t block, int start, RowSet rows, const typename Layout::Tile& tile,
                          int at) {
-    const Array from = upstream(block, source);
-    if (rows == first_rows(kBlock) && chain.sources == 1) {
+    const Array from = upstream(block, start);
+    if (rows == first_rows(kBlock) && chain.n_starts == 1) {
       Layout::read(from, tile.from_row(at, kBlock), false);
       return;
     }
     for_each_row(rows, [&](int row) {
-      for (int sink = 0; sink < from.cols; ++sink) *tile.at(at, sink) = element(from, row, sink);
+      for (int end = 0; end < from.cols; ++end) *tile.at(at, end) = element(from, row, end);
       ++at;
     });
   };

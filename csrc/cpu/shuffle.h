@@ -42,7 +42,7 @@ constexpr int kSegment = 16 / sizeof(T);
 
 // Where lane j of `mix` comes from, counting the lanes of a and then those of b.
 template <class T>
-constexpr int mix_source(int run, bool high, int j) {
+constexpr int mix_index(int run, bool high, int j) {
   if (run == 1)
     return j - j % kSegment<T> + (high * kSegment<T> + j % kSegment<T>) / 2 + j % 2 * kLanes<T>;
   return (j & ~run) + high * run + (j & run ? kLanes<T> : 0);
@@ -51,9 +51,9 @@ constexpr int mix_source(int run, bool high, int j) {
 template <class T, int Run, bool High, int... J>
 MONOFAST_INLINE Vec<T> mix(Vec<T> a, Vec<T> b, std::integer_sequence<int, J...>) {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, mix_source<T>(Run, High, J)...);
+  return __builtin_shufflevector(a, b, mix_index<T>(Run, High, J)...);
 #else
-  return __builtin_shuffle(a, b, Flags<T>{mix_source<T>(Run, High, J)...});
+  return __builtin_shuffle(a, b, Flags<T>{mix_index<T>(Run, High, J)...});
 #endif
 }
 

@@ -77,9 +77,9 @@ struct Tile {
     for (int i = 0; i < count; ++i) {
       Vec<Word> bits = load(saved_bits(left + i)) >> i % kPerWord * kBits;
       for (int v = 0; v < used; ++v, bits >>= 2) {
-        const Vec<T> gradient = above[i].rows[v], leaked = gradient * negative_slope;
-        to[i].half[0].rows[v] = (bits & 1) == 0 ? leaked : gradient;
-        to[i].half[1].rows[v] = -((bits & 2) == 0 ? leaked : gradient);
+        const Vec<T> gradient = above[i].rows[v], closed = gradient * negative_slope;
+        to[i].half[0].rows[v] = (bits & 1) == 0 ? closed : gradient;
+        to[i].half[1].rows[v] = -((bits & 2) == 0 ? closed : gradient);
       }
     }
   }

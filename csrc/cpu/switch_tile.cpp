@@ -29,10 +29,10 @@ void to_columns(const T* from, int64_t width, int rows, int cols, T* columns, in
       rows, cols,
       [&](int row, int col, int height, int count, auto whole) __attribute__((always_inline)) {
         Vec<T> v[kLanes<T>];
-        const T* source = from + row * width + col;
+        const T* from_row = from + row * width + col;
         unrolled<kLanes<T>>([&](auto i) __attribute__((always_inline)) {
-          v[i] = whole ? load(source) : i < height ? load_first(source, count) : Vec<T>{};
-          source += width;
+          v[i] = whole ? load(from_row) : i < height ? load_first(from_row, count) : Vec<T>{};
+          from_row += width;
         });
         transpose_squares<T>(v);
         unrolled<kLanes<T>>([&](auto i) { store(columns + (col + i) * stride + row, v[i]); });
@@ -47,14 +47,14 @@ void from_columns(const T* columns, int64_t stride, int rows, int cols, T* to, i
         Vec<T> v[kLanes<T>];
         unrolled<kLanes<T>>([&](auto i) { v[i] = load(columns + (col + i) * stride + row); });
         transpose_squares<T>(v);
-        T* target = to + row * width + col;
+        T* to_row = to + row * width + col;
         unrolled<kLanes<T>>([&](auto i) __attribute__((always_inline)) {
           if (whole) {
-            store(target, v[i]);
+            store(to_row, v[i]);
           } else if (i < height) {
-            store_first(target, v[i], count);
+            store_first(to_row, v[i], count);
           }
-          target += width;
+          to_row += width;
         });
       });
 }

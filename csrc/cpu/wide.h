@@ -9,7 +9,7 @@ namespace monofast::MONOFAST_ISA {
 
 template <class T>
 struct Wide {
-  using Real = T;
+  using Acc = T;
   using Tile = Matrix<T>;
 
   struct Weights : Matrix<T> {

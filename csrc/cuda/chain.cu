@@ -54,16 +54,16 @@ RowLayout ChainBuilder::alternate_levels(ChainBuilder* other) {
   return layout_;
 }
 
-void ChainBuilder::pack_up(Packing& packing, int first, int end) {
-  for (int i = first; i < end; ++i) {
+void ChainBuilder::pack_up(Packing& packing, int first, int stop) {
+  for (int i = first; i < stop; ++i) {
     chain_.links[i].up = packing.weights.add(weight(i));
     if (jacobian_) continue;
     chain_.links[i].bias = packing.biases.add(Matrix::whole(layer(i).bias, layer(i).out, 1));
   }
 }
 
-void ChainBuilder::pack_down(Packing& packing, int first, int end) {
-  for (int i = first; i < end; ++i) {
+void ChainBuilder::pack_down(Packing& packing, int first, int stop) {
+  for (int i = first; i < stop; ++i) {
     chain_.links[i].down = packing.weights.add(weight(i).transpose());
   }
 }

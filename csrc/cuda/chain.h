@@ -1,7 +1,7 @@
 // A network as the kernels see it: levels of units, joined by packed matrices.
 //
 // The Jacobian W_L D_{L-1} ... D_1 W_1[:, features] can be multiplied out from either end. Its
-// chain starts at the end with fewer units, the sources, and finishes at the other, the targets;
+// chain starts at the end with fewer units, the starts, and finishes at the other, the ends;
 // when that is from the outputs, every matrix is transposed. The kernels need not know which it is.
 #pragma once
 
@@ -42,12 +42,12 @@ struct RowLayout {
   }
 };
 
-// Where partial (source, target) lies in a row's [outputs, n_features].
+// Where partial (start, end) lies in a row's [outputs, n_features].
 struct PartialIndex {
-  int source_stride, target_stride, per_row;
+  int start_stride, end_stride, per_row;
 
-  MONOFAST_DEVICE int operator()(int source, int target) const {
-    return source * source_stride + target * target_stride;
+  MONOFAST_DEVICE int operator()(int start, int end) const {
+    return start * start_stride + end * end_stride;
   }
 };
 
@@ -55,16 +55,16 @@ struct PartialIndex {
 class ChainBuilder {
  public:
   ChainBuilder(Chain& chain, const Network& network);    // the network itself
-  ChainBuilder(Chain& chain, const Jacobian& jacobian);  // from sources to targets
+  ChainBuilder(Chain& chain, const Jacobian& jacobian);  // from starts to ends
 
   // Gives every level a tile of its own.
   RowLayout keep_all_levels();
   // Gives the levels below the last two tiles to alternate between, which `other` shares.
   RowLayout alternate_levels(ChainBuilder* other = nullptr);
 
-  // Each takes the links from `first` up to, not including, `end`. Biases go with the way up.
-  void pack_up(Packing& packing, int first, int end);
-  void pack_down(Packing& packing, int first, int end);
+  // Each takes the links from `first` up to, not including, `stop`. Biases go with the way up.
+  void pack_up(Packing& packing, int first, int stop);
+  void pack_down(Packing& packing, int first, int stop);
   void add_gradients(Gradients& gradients, bool biases);
 
   PartialIndex partial_index() const;

@@ -1,7 +1,7 @@
 // The weight gradients of the partials and of the hinge.
 //
-// With its masks fixed, a row's Jacobian is a linear network applied to one unit vector per source.
-// So each (row, source) pair is an example for ordinary backpropagation, seeded with the gradient
+// With its masks fixed, a row's Jacobian is a linear network applied to one unit vector per start.
+// So each (row, start) pair is an example for ordinary backpropagation, seeded with the gradient
 // of its partials. Blocks scan the pairs, queue those whose seed is not zero, and work on full
 // tiles.
 #include "cuda/fits.h"
@@ -19,54 +19,56 @@ struct Backward {
   int scan_rows;  // scanned at once, at most one per thread
   const uint16_t* masks;
   const void* upstream;
-  Constraints constraints;  // `slots` is null for the partials
+  Constraints constraints;  // `constraint_of_partial` is null for the partials
   float per_row;            // 1 / group_rows
 };
 
 struct alignas(16) Pair {
   int64_t row;
-  int source;
+  int start;
   float largest_seed;
 };
 
 template <class A>
 class Seeds {
  public:
-  MONOFAST_DEVICE Seeds(const Backward& job, int64_t row, int source)
-      : job_(job), row_(row), source_(source), group_(row / job.group_rows) {}
+  MONOFAST_DEVICE Seeds(const Backward& job, int64_t row, int start)
+      : job_(job), row_(row), start_(start), group_(row / job.group_rows) {}
 
-  MONOFAST_DEVICE float operator()(int target) const {
+  MONOFAST_DEVICE float operator()(int end) const {
     const Constraints& constraints = job_.constraints;
-    const int partial = job_.index(source_, target);
+    const int partial = job_.index(start_, end);
     if (!constraints.constraint_of_partial) {
       const auto* upstream = static_cast<const typename A::T*>(job_.upstream);
       return A::widen(__ldg(upstream + row_ * job_.index.per_row + partial));
     }
-    const int slot = __ldg(constraints.constraint_of_partial + partial);
-    if (slot < 0 || !__ldg(constraints.active + row_ * constraints.count + slot)) return 0;
+    const int constraint = __ldg(constraints.constraint_of_partial + partial);
+    if (constraint < 0 || !__ldg(constraints.active + row_ * constraints.count + constraint))
+      return 0;
     const float* upstream = static_cast<const float*>(job_.upstream) + group_ * constraints.count;
-    const float signed_width = __ldg(static_cast<const float*>(constraints.signed_width) + slot);
-    return -(__ldg(upstream + slot) * job_.per_row) * signed_width;
+    const float signed_width =
+        __ldg(static_cast<const float*>(constraints.signed_width) + constraint);
+    return -(__ldg(upstream + constraint) * job_.per_row) * signed_width;
   }
 
  private:
   const Backward& job_;
   int64_t row_;
-  int source_;
+  int start_;
   int64_t group_;
 };
 
 // Appends the pairs of one scan that have a seed, in order, and returns how many there are.
 template <class A>
-MONOFAST_DEVICE int enqueue(const Backward& job, int64_t scan, Pair* end, int* warp_counts) {
-  const int sources = job.chain.levels[0].width, targets = job.chain.levels[job.chain.depth].width;
-  Pair pair{scan / sources * job.scan_rows + thread_index(), static_cast<int>(scan % sources), 0};
+MONOFAST_DEVICE int enqueue(const Backward& job, int64_t scan, Pair* tail, int* warp_counts) {
+  const int n_starts = job.chain.levels[0].width, n_ends = job.chain.levels[job.chain.depth].width;
+  Pair pair{scan / n_starts * job.scan_rows + thread_index(), static_cast<int>(scan % n_starts), 0};
   bool seeded = false;
   if (thread_index() < job.scan_rows && pair.row < job.rows) {
-    const Seeds<A> seeds(job, pair.row, pair.source);
+    const Seeds<A> seeds(job, pair.row, pair.start);
 #pragma unroll 4
-    for (int target = 0; target < targets; ++target) {
-      const float seed = seeds(target);
+    for (int end = 0; end < n_ends; ++end) {
+      const float seed = seeds(end);
       seeded |= seed != 0;
       pair.largest_seed = fmaxf(pair.largest_seed, fabsf(seed));
     }
@@ -76,7 +78,7 @@ MONOFAST_DEVICE int enqueue(const Backward& job, int64_t scan, Pair* end, int* w
   __syncthreads();
   const int count = lane_index() < warp_count() ? warp_counts[lane_index()] : 0;
   const int earlier = warp_sum(lane_index() < warp_index() ? count : 0);
-  if (seeded) end[earlier + __popc(votes & ((1u << lane_index()) - 1))] = pair;
+  if (seeded) tail[earlier + __popc(votes & ((1u << lane_index()) - 1))] = pair;
   __syncthreads();
   return warp_sum(count);
 }
@@ -95,26 +97,26 @@ template <class A>
 MONOFAST_DEVICE void load_pairs(const Backward& job, const Sweeper<A>& sweeper, const Pair* pairs,
                                 int count, float seed_factor) {
   using T = typename A::T;
-  const Level &sources = job.chain.levels[0], &targets = job.chain.levels[job.chain.depth];
+  const Level &starts = job.chain.levels[0], &ends = job.chain.levels[job.chain.depth];
   sweeper.load_masks(
       count, [&](int word, int i) { return __ldg(job.masks + word * job.rows + pairs[i].row); });
-  for_each_vector<T>(count, sources.width, [&](int i, int column) {
-    const int source = i < count ? pairs[i].source : -1;
+  for_each_vector<T>(count, starts.width, [&](int i, int column) {
+    const int start = i < count ? pairs[i].start : -1;
     T values[kPerVector<T>];
 #pragma unroll
-    for (int c = 0; c < kPerVector<T>; ++c) values[c] = column + c == source ? A::narrow(1) : T{0};
-    store_vector<A>(sweeper.tile(sources).at(i, column), values);
+    for (int c = 0; c < kPerVector<T>; ++c) values[c] = column + c == start ? A::narrow(1) : T{0};
+    store_vector<A>(sweeper.tile(starts).at(i, column), values);
   });
-  for_each_vector<T>(count, targets.width, [&](int i, int column) {
+  for_each_vector<T>(count, ends.width, [&](int i, int column) {
     T values[kPerVector<T>] = {};
-    if (i < count && column < targets.width) {
-      const Seeds<A> seeds(job, pairs[i].row, pairs[i].source);
+    if (i < count && column < ends.width) {
+      const Seeds<A> seeds(job, pairs[i].row, pairs[i].start);
 #pragma unroll
       for (int c = 0; c < kPerVector<T>; ++c) {
-        if (column + c < targets.width) values[c] = A::narrow(seeds(column + c) * seed_factor);
+        if (column + c < ends.width) values[c] = A::narrow(seeds(column + c) * seed_factor);
       }
     }
-    store_vector<A>(sweeper.tile(targets).at(i, column), values);
+    store_vector<A>(sweeper.tile(ends).at(i, column), values);
   });
 }
 
@@ -167,13 +169,13 @@ void run_backward(const Context& context, const Jacobian& jacobian, Backward& jo
   Packing packing;
   Gradients gradients;
   const SharedNeeds needs = describe(job, packing, gradients, jacobian);
-  const int sources = job.chain.levels[0].width;
-  const int64_t pairs = jacobian.rows * sources;
+  const int n_starts = job.chain.levels[0].width;
+  const int64_t pairs = jacobian.rows * n_starts;
   const TilePlan plan = plan_tiles(context, network.dtype, needs, pairs);
   // Long scans make fewer trips to memory; short ones share a small batch out evenly.
   const bool long_scans = pairs >= int64_t{4} * plan.resident_blocks * plan.threads;
   job.scan_rows = long_scans ? plan.threads : std::min(plan.threads, plan.tile_rows);
-  const Grid grid = plan.grid(ceil_div(jacobian.rows, plan.tile_rows) * sources);
+  const Grid grid = plan.grid(ceil_div(jacobian.rows, plan.tile_rows) * n_starts);
   job.rows = jacobian.rows;
   job.group_rows = jacobian.rows / groups;
   job.per_row = static_cast<float>(1.0 / job.group_rows);

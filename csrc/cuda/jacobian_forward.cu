@@ -1,5 +1,5 @@
 // The partials and the hinge. A tile of rows goes up the network for its masks, and then along the
-// Jacobian's chain once per source, without leaving shared memory.
+// Jacobian's chain once per start, without leaving shared memory.
 #include "cuda/fits.h"
 #include "cuda/sweep.h"
 
@@ -37,20 +37,21 @@ struct Forward {
 
 struct TileRows : RowSpan {
   int group;
-  // A row is broken if its entry equals `stamp`, which changes with the tile to save clearing them.
+  // A row is poisoned if its entry equals `stamp`, which changes with the tile to save clearing
+  // them.
   int* stamps;
   int stamp;
 
   MONOFAST_DEVICE void check(int row, float value) const {
     if (!is_finite(value)) stamps[row] = stamp;
   }
-  MONOFAST_DEVICE bool broken(int row) const { return stamps[row] == stamp; }
+  MONOFAST_DEVICE bool poisoned(int row) const { return stamps[row] == stamp; }
 };
 
 MONOFAST_DEVICE HingePart* parts_of(const Forward& job, int group, int constraint) {
   const int first = blockIdx.x % job.blocks_per_group * (job.space.tile_rows / kWarpRows);
-  const int64_t cell = int64_t{group} * job.constraints.count + constraint;
-  return job.sums.parts + cell * job.sums.parts_per_group + first;
+  const int64_t multiplier = int64_t{group} * job.constraints.count + constraint;
+  return job.sums.parts + multiplier * job.sums.parts_per_group + first;
 }
 
 MONOFAST_DEVICE void finish_outputs(const Forward& job, const TileRows& rows, const Strip& strip) {
@@ -60,30 +61,30 @@ MONOFAST_DEVICE void finish_outputs(const Forward& job, const TileRows& rows, co
 }
 
 template <class A>
-MONOFAST_DEVICE void write_partials(const Forward& job, const TileRows& rows, int source,
-                                    int targets, const Strip& strip) {
+MONOFAST_DEVICE void write_partials(const Forward& job, const TileRows& rows, int start, int n_ends,
+                                    const Strip& strip) {
   auto* partials = static_cast<typename A::T*>(job.partials) + rows.first * job.index.per_row;
   Strip::for_each([&](int r, int c) {
-    if (strip.row(r) >= rows.count || strip.column(c) >= targets) return;
-    partials[int64_t{strip.row(r)} * job.index.per_row + job.index(source, strip.column(c))] =
+    if (strip.row(r) >= rows.count || strip.column(c) >= n_ends) return;
+    partials[int64_t{strip.row(r)} * job.index.per_row + job.index(start, strip.column(c))] =
         A::narrow(strip.at(r, c));
   });
 }
 
-MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int source, int targets,
+MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int start, int n_ends,
                                 const Strip& strip) {
   const Constraints& constraints = job.constraints;
 #pragma unroll
   for (int c = 0; c < 4; ++c) {
-    if (strip.first_column + Strip::column_offset(c) >= targets) break;  // in the whole warp
-    const int target = strip.column(c);
-    const int slot = target < targets
-                         ? __ldg(constraints.constraint_of_partial + job.index(source, target))
-                         : -1;
+    if (strip.first_column + Strip::column_offset(c) >= n_ends) break;  // in the whole warp
+    const int end = strip.column(c);
+    const int constraint =
+        end < n_ends ? __ldg(constraints.constraint_of_partial + job.index(start, end)) : -1;
     float sum = 0, active_rows = 0, violating_rows = 0;
-    if (slot >= 0) {
-      const float signed_width = __ldg(static_cast<const float*>(constraints.signed_width) + slot);
-      const float t = __ldg(job.t + int64_t{rows.group} * constraints.count + slot);
+    if (constraint >= 0) {
+      const float signed_width =
+          __ldg(static_cast<const float*>(constraints.signed_width) + constraint);
+      const float t = __ldg(job.t + int64_t{rows.group} * constraints.count + constraint);
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
         if (strip.row(r) >= rows.count) break;
@@ -93,7 +94,7 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int so
         if (active)
           sum += hinge, active_rows += 1, violating_rows += signed_width * strip.at(r, c) < 0;
         if (constraints.active) {
-          constraints.active[(rows.first + strip.row(r)) * constraints.count + slot] = active;
+          constraints.active[(rows.first + strip.row(r)) * constraints.count + constraint] = active;
         }
       }
     }
@@ -102,7 +103,7 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int so
     violating_rows = warp_sum<4>(violating_rows);
     if (strip.lane.quad() == 0 && active_rows > 0) {
       // Barriers order all additions to a part; atomics only spare the wait for its old value.
-      HingePart* part = parts_of(job, rows.group, slot) + strip.first_row / kWarpRows;
+      HingePart* part = parts_of(job, rows.group, constraint) + strip.first_row / kWarpRows;
       atomicAdd(&part->hinge, sum);
       atomicAdd(&part->active_rows, active_rows);
       atomicAdd(&part->violating_rows, violating_rows);
@@ -111,23 +112,23 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int so
 }
 
 template <class A>
-MONOFAST_DEVICE void sweep_source(const Forward& job, const Sweeper<A>& sweeper,
-                                  const TileRows& rows, int source) {
+MONOFAST_DEVICE void sweep_from(const Forward& job, const Sweeper<A>& sweeper, const TileRows& rows,
+                                int start) {
   const Chain& chain = job.jacobian;
   const int last = chain.depth - 1;
-  sweeper.masked_unit_step(chain, job.first_link, source, rows.count);
+  sweeper.masked_unit_step(chain, job.first_link, start, rows.count);
   for (int i = 1; i < last; ++i) {
     sweeper.masked_step(chain.levels[i], chain.levels[i + 1], rows.count, sweeper.up(chain, i));
   }
   const Weights weights = sweeper.up(chain, last);
   multiply_tile<A>(sweeper.tile(chain.levels[last]), rows.count, weights, [&](const Strip& strip) {
     Strip::for_each([&](int r, int c) {
-      if (rows.broken(strip.row(r))) strip.at(r, c) = not_a_number();
+      if (rows.poisoned(strip.row(r))) strip.at(r, c) = not_a_number();
     });
     if (job.partials) {
-      write_partials<A>(job, rows, source, weights.out, strip);
+      write_partials<A>(job, rows, start, weights.out, strip);
     } else {
-      add_hinges(job, rows, source, weights.out, strip);
+      add_hinges(job, rows, start, weights.out, strip);
     }
   });
   __syncthreads();
@@ -144,21 +145,22 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   rows.group = blockIdx.x / job.blocks_per_group;
   rows.stamps = reinterpret_cast<int*>(sweeper.extra());
   for (int row = thread_index(); row < tile_rows; row += thread_count()) rows.stamps[row] = 0;
-  for (int slot = thread_index(); slot < job.constraints.count; slot += thread_count()) {
-    HingePart* parts = parts_of(job, rows.group, slot);
+  for (int constraint = thread_index(); constraint < job.constraints.count;
+       constraint += thread_count()) {
+    HingePart* parts = parts_of(job, rows.group, constraint);
     for (int i = 0; i < tile_rows / kWarpRows; ++i) parts[i] = {0, 0, 0};
   }
   __syncthreads();
 
-  const int64_t start = rows.group * job.group_rows, end = start + job.group_rows;
+  const int64_t begin_row = rows.group * job.group_rows, end_row = begin_row + job.group_rows;
   const int stride = job.blocks_per_group * tile_rows;
-  for (int64_t first = start + blockIdx.x % job.blocks_per_group * tile_rows; first < end;
+  for (int64_t first = begin_row + blockIdx.x % job.blocks_per_group * tile_rows; first < end_row;
        first += stride) {
-    static_cast<RowSpan&>(rows) = RowSpan::from(first, end, tile_rows);
+    static_cast<RowSpan&>(rows) = RowSpan::from(first, end_row, tile_rows);
     ++rows.stamp;
     load_tile<A>(sweeper.tile(network.levels[0]), rows.of<T>(job.x, inputs),
                  [&](int row, float value) { rows.check(row, value); });
-    RowSpan::from(first + stride, end, tile_rows).of<T>(job.x, inputs).prefetch();
+    RowSpan::from(first + stride, end_row, tile_rows).of<T>(job.x, inputs).prefetch();
     sweeper.template activate_hidden<true>(network, rows.count);
     if (job.masks) {
       sweeper.save_masks(rows.count, [&](int word, int row, uint16_t bits) {
@@ -170,8 +172,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
                      sweeper.up_with_bias(network, last),
                      [&](const Strip& strip) { finish_outputs(job, rows, strip); });
     __syncthreads();
-    for (int source = 0; source < job.jacobian.levels[0].width; ++source) {
-      sweep_source(job, sweeper, rows, source);
+    for (int start = 0; start < job.jacobian.levels[0].width; ++start) {
+      sweep_from(job, sweeper, rows, start);
     }
   }
 }
@@ -187,10 +189,10 @@ __global__ void __launch_bounds__(kFinishThreads)
     const HingePart part = sums.parts[int64_t{blockIdx.x} * sums.parts_per_group + i];
     hinge += part.hinge, active_rows += part.active_rows, violating_rows += part.violating_rows;
   }
-  double* slots = reinterpret_cast<double*>(ptx::shared_memory());
-  hinge = block_sum(hinge, slots);
-  active_rows = block_sum(active_rows, slots);
-  violating_rows = block_sum(violating_rows, slots);
+  double* per_warp = reinterpret_cast<double*>(ptx::shared_memory());
+  hinge = block_sum(hinge, per_warp);
+  active_rows = block_sum(active_rows, per_warp);
+  violating_rows = block_sum(violating_rows, per_warp);
   if (thread_index() != 0) return;
   sums.hinge[blockIdx.x] = static_cast<float>(hinge / sums.group_rows);
   if (!sums.rates) return;
@@ -222,17 +224,17 @@ void run_forward(const Context& context, const Jacobian& jacobian, Forward& job,
       std::clamp<int64_t>(grid.blocks / groups, 1, ceil_div(job.group_rows, plan.tile_rows)));
   grid.blocks = int64_t{groups} * job.blocks_per_group;
   job.sums.parts_per_group = job.blocks_per_group * (plan.tile_rows / kWarpRows);
-  const int64_t cells = int64_t{groups} * job.constraints.count;
+  const int64_t n_multipliers = int64_t{groups} * job.constraints.count;
 
   Scratch scratch;
-  scratch.reserve(job.sums.parts, cells * job.sums.parts_per_group);
+  scratch.reserve(job.sums.parts, n_multipliers * job.sums.parts_per_group);
   pack(context, dtype, packing, scratch);
   job.space.packed = packing.packed;
   with_arithmetic(dtype, context.allow_tf32, [&](auto arithmetic) {
     launch(context, jacobian_forward_kernel<decltype(arithmetic)>, grid, job);
   });
-  launch(context, finish_hinge_kernel, {cells, kFinishThreads, kFinishWarps * sizeof(double)},
-         job.sums);
+  launch(context, finish_hinge_kernel,
+         {n_multipliers, kFinishThreads, kFinishWarps * sizeof(double)}, job.sums);
 }
 
 }  // namespace

@@ -14,11 +14,11 @@ struct alignas(kRun * sizeof(T)) Run {
   T values[kRun];
 };
 
-template <class Real>
+template <class Acc>
 __global__ void __launch_bounds__(kThreads)
     stage_elements_kernel(const __grid_constant__ SwitchStage job) {
   const int64_t i = grid_thread_index();
-  if (i < job.rows * job.cols) job.run_element<Real>(i / job.cols, i % job.cols);
+  if (i < job.rows * job.cols) job.run_element<Acc>(i / job.cols, i % job.cols);
 }
 
 // Each thread runs the stage on a one-row copy of its elements, which lives in registers.

@@ -52,13 +52,13 @@ MONOFAST_DEVICE T warp_sum(T value) {
   return warp_reduce<kFirst>(value, [](T a, T b) { return a + b; });
 }
 
-// The sum over the block, in every thread. `slots` is shared memory for one value per warp.
+// The sum over the block, in every thread. `per_warp` is shared memory for one value per warp.
 template <class T>
-MONOFAST_DEVICE T block_sum(T value, T* slots) {
+MONOFAST_DEVICE T block_sum(T value, T* per_warp) {
   value = warp_sum(value);
-  if (lane_index() == 0) slots[warp_index()] = value;
+  if (lane_index() == 0) per_warp[warp_index()] = value;
   __syncthreads();
-  value = lane_index() < warp_count() ? slots[lane_index()] : T{0};
+  value = lane_index() < warp_count() ? per_warp[lane_index()] : T{0};
   __syncthreads();
   return warp_sum(value);
 }
