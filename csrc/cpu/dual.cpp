@@ -1,4 +1,5 @@
-// A constraint's small jobs, which one thread finishes sooner than a team could start.
+// Drawing probes, the Lagrangian term and the dual step. These jobs are so small that one thread
+// finishes them before an OpenMP team could start.
 #include "jobs/dual.h"
 #include "cpu/shuffle.h"
 #include "cpu/wide.h"
@@ -28,7 +29,7 @@ void perform_alone(const Job& job) {
   with_acc_type(job.acc, [&](auto acc) { perform<decltype(acc)>(job, Alone{}); });
 }
 
-// Writes the batch's extent, and says whether all of the batch is finite.
+// Writes each column's minimum and maximum, and returns whether the whole batch is finite.
 template <class T>
 bool measure_batch(const DrawProbes& job, Arena& arena) {
   const int inputs = job.inputs;
@@ -57,7 +58,7 @@ bool measure_batch(const DrawProbes& job, Arena& arena) {
   return positive_or_nan<T>((Vec<T>)bad) == 0;
 }
 
-// A point anywhere between `low` and `high`. Writes whole vectors.
+// Draws a point uniformly between `low` and `high`. Writes whole vectors.
 template <class T>
 MONOFAST_INLINE void draw_in_box(const Probe& probe, int cols, const T* __restrict low,
                                  const T* __restrict high, T* __restrict point) {
@@ -69,7 +70,7 @@ MONOFAST_INLINE void draw_in_box(const Probe& probe, int cols, const T* __restri
   }
 }
 
-// The job is a copy, so that writing a probe cannot be taken to change it.
+// Takes the job by value, so that the compiler knows that writing a probe cannot change it.
 template <class T>
 void draw_probes(const DrawProbes job) {
   Arena arena;
@@ -109,7 +110,7 @@ void draw_probes(const DrawProbes job) {
       });
     } else {
       each_probe([&](const Probe& probe, int left) {
-        // In place, where the later probes leave room for the padding.
+        // Draw straight into the result if later probes will overwrite the padding.
         const bool in_place = job.dtype == acc_dtype(job.dtype) && int64_t{left} * inputs >= padded;
         draw_in_box(probe, inputs, low, high, in_place ? reinterpret_cast<T*>(row) : point);
         for (int col = 0; !in_place && col < inputs; ++col)

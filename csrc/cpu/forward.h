@@ -23,7 +23,8 @@ inline int64_t pass_cost(const Network& network) {
          kCopyCost * (int64_t{network.inputs()} + network.outputs() + kPerRow);
 }
 
-// Rows that go through all layers together: whole blocks, and no more than `rows` need.
+// The number of rows that go through all layers together: whole blocks, and no more of them than
+// `rows` needs.
 template <class Layout>
 int tile_rows(const Network& network, int64_t rows) {
   return static_cast<int>(

@@ -35,7 +35,7 @@ MONOFAST_INLINE void with_negative_slope(T negative_slope, Body&& body) {
                       : body(Gated<T, true>{negative_slope});
 }
 
-// Rows come in blocks of kBlock, so that a word names any set of a block's rows.
+// Rows come in blocks of kBlock, so any subset of a block's rows fits in one word.
 using RowSet = uint64_t;
 
 inline RowSet first_rows(int count) {

@@ -56,7 +56,7 @@ void hinge_forward(const Context& context, const HingeForward& job) {
   const int64_t count = constraints.count, n_multipliers = constraints.groups * count;
   const int64_t group_rows = job.jacobian.rows / constraints.groups;
   const Tasks tasks = sweep_tasks(context, chain);
-  // The spare elements keep tasks off each other's cache lines.
+  // The padding keeps each task's totals on cache lines of their own.
   const int64_t task_stride = n_multipliers + 4;
   std::vector<Totals> totals(tasks.count * task_stride);
 
@@ -104,7 +104,7 @@ void hinge_backward(const Context& context, const HingeBackward& job) {
   const int64_t count = constraints.count;
   const int64_t group_rows = job.jacobian.rows / constraints.groups;
 
-  // The gradient of an active partial.
+  // For each group and constraint, the gradient of a partial whose hinge is active.
   std::vector<T> seeds(constraints.groups * count);
   for (size_t m = 0; m < seeds.size(); ++m) {
     const T signed_width = static_cast<const T*>(constraints.signed_width)[m % count];

@@ -34,7 +34,8 @@ class Failure {
   std::exception_ptr first_;
 };
 
-// One thread's. It outlives a job, so that a call made of many short jobs is interrupted as well.
+// The work that one thread has done. It outlives a job, so that a call made of many short jobs can
+// be interrupted too.
 struct Progress {
   int64_t work = 0;  // since the last poll
   std::chrono::steady_clock::time_point next_check{};
@@ -65,7 +66,7 @@ __attribute__((noinline, cold)) inline void poll_for_interrupt() {
   if (check_signals) check_signals();
 }
 
-// `work` is in multiply-adds. Counting them spares small jobs even a look at the clock.
+// `work` is in multiply-adds. Counting them means that a small job never reads the clock.
 inline void checkpoint(int64_t work) {
   constexpr int64_t kWorkPerPoll = 1 << 22;
   if ((progress.work += work) > kWorkPerPoll) poll_for_interrupt();

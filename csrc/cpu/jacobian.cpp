@@ -5,7 +5,8 @@
 namespace monofast::MONOFAST_ISA {
 namespace {
 
-// The links as operands, shared by all threads. The first is only ever read by rows.
+// The links as operands of products, shared by all threads. The first link is never multiplied: a
+// sweep reads one row of it.
 template <class Layout>
 struct Links {
   using Weights = typename Layout::Weights;
@@ -75,7 +76,7 @@ struct BackwardLinks : Links<Layout> {
   }
 };
 
-// One task's share of the links' gradients.
+// The links' gradients, summed over the rows of one task.
 template <class Layout>
 class LinkGradients {
  public:
@@ -123,9 +124,10 @@ class LinkGradients {
     Layout::add_outer(derivative, gates.nonzero(chain_.gate(1)), tangent, gated_);
   }
 
-  // The start's row of B0 is the same for all rows, so it can be left out of the sum over them,
-  // gated = Σ D tangent. Both remaining gradients follow from that sum, which spares the tangent
-  // its pass through B1: ∂B1[k] = B0[start, k] gated[k] and ∂B0[start, k] = B1[k] · gated[k].
+  // Call after the last tile of a start. Its row of B0 is the same for every row of the batch, so
+  // it factors out of the sum over the batch, gated = Σ D tangent. The gradients of B0 and B1 both
+  // follow from that sum, which saves multiplying each tangent by B1: ∂B1[k] = B0[start, k]
+  // gated[k] and ∂B0[start, k] = B1[k] · gated[k].
   void finish_sweeps(int start) {
     if (chain_.links == 1) return;
     for_runs(0, gated_.cols, kPanel<T>, [&](int col, int cols) {
@@ -136,7 +138,7 @@ class LinkGradients {
         for (int j = 0; j < cols; j += kLanes<T>) {
           const Vec<T> value = load(gated + j);
           dot += value * load(weights + j);
-          store(gated + j, Vec<T>{});  // first, since with one start it is the sum itself
+          store(gated + j, Vec<T>{});  // first: with one start, `gated` aliases `sum`
           store(sum + j, load(sum + j) + scale * value);
         }
         *sums[0].at(start, k) += sum_of_lanes<T>(dot);

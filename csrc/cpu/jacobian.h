@@ -1,9 +1,9 @@
 // A network's Jacobian in closed form, and the gradient of any function of it.
 //
-// With the gates D fixed, the Jacobian is a product of links, B0 D B1 D ... Bn. A sweep carries one
-// row of B0, a start, through the others and ends with that start's partials, one per end. The
-// starts are the outputs and the ends the features, or, with the chain transposed, the reverse:
-// whichever needs fewer sweeps.
+// With the gates D fixed, the Jacobian is a product of matrices, called links: B0 D B1 D ... Bn.
+// Each row of B0 is a start, and each column of Bn is an end. A sweep multiplies one start through
+// the other links, which gives its partial for every end. Either the starts are the outputs and the
+// ends are the features, or the chain is transposed and they swap: whichever needs fewer sweeps.
 #pragma once
 
 #include "cpu/forward.h"
@@ -29,7 +29,7 @@ struct Orientation {
                      std::is_sorted(jacobian.features, jacobian.features + jacobian.n_features)) {}
 
   int layer(int link) const { return from_outputs ? links - 1 - link : link; }
-  // The hidden layer whose gate stands before `link`; past the last link, none.
+  // The hidden layer whose gate comes before `link`; out of range past the last link.
   int gate(int link) const { return from_outputs ? links - 1 - link : link - 1; }
 
   // `data` is that layer's weight or its gradient.
@@ -76,8 +76,7 @@ template <class Layout>
 struct Seeds {
   // Takes (block, start); gives the rows in which that gradient is not all zero.
   std::function<RowSet(int64_t, int)> live;
-  // Takes (block, start, rows, tile, at); writes those rows' gradients from the tile's row `at`
-  // on.
+  // Takes (block, start, rows, tile, at); writes those rows' gradients, from tile row `at` on.
   std::function<void(int64_t, int, RowSet, const typename Layout::Tile&, int)> write;
 };
 

@@ -41,7 +41,7 @@ class Arena {
 
  private:
   static constexpr int64_t kLine = 64;
-  // Small arrays share a chunk, except under AddressSanitizer, which should see each one's ends.
+  // Small arrays share a chunk, except under AddressSanitizer, which must see each one's bounds.
 #ifdef __SANITIZE_ADDRESS__
   static constexpr int64_t kChunk = 0;
 #else
@@ -102,7 +102,7 @@ struct Tasks {
     constexpr double kLongWork = 1e9;
     Failure failure;
     std::atomic<int> left{count};
-    // Always the whole team: libgomp ends the threads that a smaller one leaves out.
+    // Always use the whole team: libgomp destroys the threads that a smaller team leaves out.
 #pragma omp parallel num_threads(context.threads)
     {
 #pragma omp for schedule(dynamic) nowait

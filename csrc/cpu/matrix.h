@@ -58,7 +58,7 @@ struct Matrix {
     return {at(row, 0), count, cols, row_stride, panel_stride};
   }
 
-  // One row, seen `count` times.
+  // A view that repeats one row `count` times.
   Matrix repeat(int row, int count) const { return {at(row, 0), count, cols, 0, panel_stride}; }
 };
 
@@ -88,10 +88,10 @@ struct Array {
     return {data, dtype, rows, count, row_stride, col_stride, offset, row_index, index};
   }
 
-  // Of an array with no indices.
+  // Only for an array that does not select rows or columns by index.
   int64_t index(int row, int col) const { return offset + row * row_stride + col * col_stride; }
 
-  // Likewise.
+  // Also only for an array that does not select by index.
   Array column_range(int first, int count) const {
     return {data, dtype, rows, count, row_stride, col_stride, index(0, first)};
   }
@@ -120,8 +120,8 @@ Matrix<T> pack(const Context& context, Arena& arena, const Array& from);
 template <class T>
 bool all_finite(const Matrix<T>& matrix);
 
-// The tasks of a backward pass, each of which sums its rows into `gradient_size` numbers of its
-// own. Past one per thread, more tasks keep those sums short enough to stay accurate in float32.
+// The tasks of a backward pass. Each accumulates its rows into its own `gradient_size` numbers.
+// Large batches get more tasks than threads, so that each sum stays accurate in float32.
 inline Tasks gradient_tasks(const Context& context, int64_t rows, int64_t cost,
                             int64_t gradient_size) {
   constexpr int64_t kRowsPerSum = 8192, kSpareElements = 1 << 20;

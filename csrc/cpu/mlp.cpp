@@ -58,11 +58,12 @@ void mlp_backward(const Context& context, const MlpBackward& job) {
     }
 
     for_runs(begin, end, capacity, [&](int64_t first, int rows) {
-      // A thin first layer reads x too few times to repay a copy. Later rows stand in for padding.
+      // A thin first layer reads x too few times to repay a copy, so it reads x in place. Its
+      // vector loads then run on into later rows, which serve as the padding.
       const bool in_place = !job.grad_x && is_thin<T>(layers[0].in, layers[0].out) &&
                             first + rows + kLanes<T> <= job.rows;
       tile.run(job.x, first, rows, depth - 1, in_place);
-      // Going down, each activation is overwritten by its gradient once it has been used.
+      // Backpropagation overwrites each activation with its gradient once it has been used.
       Layout::read(Array::of(job.upstream, network.dtype, rows, network.outputs(), first),
                    tile.values(depth), false);
       for (int l = depth - 1; l >= 0; --l) {
@@ -101,7 +102,8 @@ void run(const Context& context, const MlpForward& job) {
   const Network& network = job.network;
   with_acc_type(network.dtype, [&](auto acc) {
     using T = decltype(acc);
-    // A lone layer has no masks, so one too small to fill vectors by rows may be narrow here.
+    // A single layer saves no masks, so it may take the narrow layout if its rows are too short to
+    // fill vectors.
     const bool small = network.layers.size() == 1 && network.inputs() <= 2 * kLanes<T> &&
                        network.outputs() < kLanes<T>;
     (small || is_narrow<T>(network) ? mlp_forward<Narrow<T>> : mlp_forward<Wide<T>>)(context, job);

@@ -58,7 +58,7 @@ template <class T>
 void dense_block(const Block<T>& block, int vectors) {
   constexpr int kWidest = kRegisters == 32 ? 4 : 3, kSums = kRegisters * 3 / 4;
   for (int done = 0; done < vectors;) {
-    // Equal shares avoid a last tile of one vector, which needs a load for every multiply-add.
+    // Equal widths avoid a last tile of one vector, which needs a load for every multiply-add.
     const int width = ceil_div(vectors - done, ceil_div(vectors - done, kWidest));
     with_constant<kWidest>(
         width, [&](auto v) { dense_tiles<std::min(8, kSums / v), v>(block, 0, done * kLanes<T>); });
@@ -83,7 +83,7 @@ void sparse_rows(const Block<T>& block, const uint64_t* nonzero) {
   }
 }
 
-// The words of a block's rows, and how many bits they hold.
+// The mask words of a block's rows, and how many of their bits are set.
 struct BlockBits {
   uint64_t words[kBlock];
   int count = 0;

@@ -17,14 +17,14 @@ struct Bits {
   uint64_t& at(int64_t row, int col) const { return words[row * row_stride + col / kBlock]; }
 };
 
-// c = a b + addend, where `addend` has no data, is c itself or is a repeated row. `nonzero`, if it
-// has words, marks the elements of `a` outside which all are zero.
+// c = a b + addend, where `addend` is empty, is c itself, or is a repeated row. If `nonzero` has
+// words, every element of `a` whose bit is clear must be zero.
 template <class T>
 void multiply(const Matrix<T>& a, Bits nonzero, const Matrix<T>& b, const Matrix<T>& c,
               const Matrix<T>& addend = {});
 
-// Whether a product of this size is faster by `multiply_dots`, since it has too few columns to fill
-// a vector. The number of rows has no say, so that a row's result does not depend on its batch.
+// Whether a product has too few columns to fill a vector, so that `multiply_dots` is faster. The
+// choice ignores the number of rows, so that a row's result does not depend on its batch.
 template <class T>
 constexpr bool is_thin(int terms, int cols) {
   return int64_t{2} * cols * (terms / kLanes<T> + 4) <= terms;

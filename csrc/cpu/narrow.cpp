@@ -93,7 +93,8 @@ __attribute__((noinline)) void multiply_units(const Product<T> product, int begi
   }
 }
 
-// Nearly equal register tiles, since a thin last one would wait on its few sums.
+// Uses register tiles of nearly equal size, since a thin last one has too few independent sums to
+// hide the latency of a multiply-add.
 template <class T>
 void multiply_all(const Product<T>& product) {
   const int units = product.out.cols, tiles = ceil_div(units, kUnits);

@@ -17,7 +17,7 @@ struct Narrow {
     int rows = 0, cols = 0;
     static constexpr int64_t row_stride = 1;
 
-    // Whole vectors of units, so that it can be transposed in squares.
+    // Pads the units to whole vectors, so that the tile can be transposed in squares.
     static Tile uninitialised(Arena& arena, int rows, int cols) {
       const int padded = round_up(cols, kLanes<T>);
       return {arena.uninitialised<T>(padded * kBlock), rows, cols};

@@ -100,7 +100,7 @@ MONOFAST_INLINE void transpose_square(const T* from, int64_t from_stride, T* to,
   store_transposed(to, to_stride, [=](int i) { return load(from + i * from_stride); });
 }
 
-// In a tree, whose levels are vector operations.
+// Adds the lanes pairwise, with one vector operation for each level of the tree.
 template <class T>
 MONOFAST_INLINE T sum_of_lanes(Vec<T> v) {
   T lanes[kLanes<T>];

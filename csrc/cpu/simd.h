@@ -91,13 +91,13 @@ MONOFAST_INLINE Flags<T> flags_of(uint64_t bits, int first) {
   return (wanted & static_cast<LaneInt<T>>(bits >> (first / 32 * 32))) == wanted;
 }
 
-// Bitwise, which with a constant zero on one side is a single instruction.
+// Selects with bitwise operations, which take a single instruction if one side is a constant zero.
 template <class T>
 MONOFAST_INLINE Vec<T> where(Flags<T> flags, Vec<T> yes, Vec<T> no) {
   return (Vec<T>)((flags & (Flags<T>)yes) | (~flags & (Flags<T>)no));
 }
 
-// One bit per lane. The vector extensions cannot say this, hence the intrinsics.
+// Packs the flags into one bit per lane, which the vector extensions cannot express.
 template <class T>
 MONOFAST_INLINE uint64_t bits_of(Flags<T> flags) {
   [[maybe_unused]] constexpr bool single = sizeof(T) == 4;
@@ -117,7 +117,8 @@ MONOFAST_INLINE uint64_t bits_of(Flags<T> flags) {
 #endif
 }
 
-// AVX-512 keeps flags as bits already, which GCC does not see through the general forms below.
+// AVX-512 comparisons already give one bit per lane, but GCC does not exploit that in the portable
+// code below.
 #if defined(__AVX512F__) && !defined(MONOFAST_VECTOR_BYTES)
 template <class T>
 MONOFAST_INLINE uint64_t positive_or_nan(Vec<T> v) {

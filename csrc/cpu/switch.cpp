@@ -7,8 +7,8 @@ namespace monofast::MONOFAST_ISA {
 namespace sign_switch {
 namespace {
 
-// Room for `count` features, and zeroed padding for products and transposes to run into. On few
-// rows, zeroing the features too would take longer than computing them.
+// Allocates `count` features, and zeroed padding that products and transposes may read. The
+// features stay uninitialised: on few rows, zeroing them would take longer than computing them.
 template <class Feature>
 Feature* features(Arena& arena, int count) {
   const int padded = round_up(count, kLanes<float>);
@@ -63,7 +63,7 @@ void forward(const SwitchForward& job, const Slab& slab) {
   });
 }
 
-// A slab's share of the parameters' gradients.
+// The parameters' gradients, summed over the rows of one slab.
 template <class T>
 struct Sums {
   Arena arena;
@@ -169,7 +169,8 @@ void output_switch_backward(const SwitchBackward& job, const Slab& slab, const S
   });
 }
 
-// A slab's features, in bytes of tile, that a small L2 cache holds with room for the weights.
+// The most bytes that a tile of a slab's features may take, so that it fits in a small L2 cache
+// beside the weights.
 constexpr int kSlabBytes = 256 << 10;
 
 template <class T>

@@ -5,7 +5,7 @@
 namespace monofast::MONOFAST_ISA::sign_switch {
 namespace {
 
-// The rows' terms: f(x) and f(-x) for a switch on the input, and else x twice.
+// What the weights multiply: f(x) and f(-x) for a switch on the input, and otherwise x twice.
 template <class T>
 struct Terms {
   Matrix<T> half[2];

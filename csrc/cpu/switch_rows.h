@@ -11,8 +11,8 @@ bool has_few_rows(const Switch& layer) {
   return !layer.saved && layer.rows <= std::min(layer.out, kLanes<T> / 2);
 }
 
-// Outputs run across the vector lanes here, where a tile has rows. Every output adds the same terms
-// in the same order as in a tile, so a row's result still does not depend on its batch.
+// Here the vector lanes hold outputs, whereas in a tile they hold rows. Every output adds the same
+// terms in the same order as in a tile, so a row's result still does not depend on its batch.
 template <class T>
 void forward_few_rows(const Context& context, const SwitchForward& job);
 

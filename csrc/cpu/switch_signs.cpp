@@ -10,14 +10,14 @@ namespace {
 // Rows that are converted together.
 constexpr int kRows = 16;
 
-// A run of at most kPanel columns, which holds a few rows of their weights at a time.
+// The factors of at most kPanel adjacent columns, whose weights are processed a few rows at a time.
 template <class T>
 struct Columns {
   static constexpr int kVectors = kPanel<T> / kLanes<T>;
   const SignedWeight& layer;
   int left, count, vectors = ceil_div(count, kLanes<T>);
   Vec<T> sign[kVectors], factor[kVectors];
-  Vec<T> growth[kVectors];  // the derivative of log(factor) in the log_scale
+  Vec<T> growth[kVectors];  // d log(factor) / d log_scale
 
   Columns(const SignedWeight& layer, int left, int count) : layer(layer), left(left), count(count) {
     Vec<T> log_scale[1][kVectors];

@@ -1,4 +1,4 @@
-// Cuts a sign-switch job into slabs that need nothing from each other.
+// Cuts a sign-switch job into slabs that can run independently.
 #pragma once
 
 #include "cpu/switch_tile.h"
@@ -6,13 +6,13 @@
 
 namespace monofast::MONOFAST_ISA::sign_switch {
 
-// Some rows, and some features of the side whose values the job produces.
+// A rectangle of the job's result: a range of rows and a range of features.
 struct Slab {
   int64_t begin, end;
   int left, cols;
 };
 
-// Each slab packs its own weights and prepares the whole other side of its rows. That repeats a
+// Each slab packs its own weights and prepares every operand feature of its rows. That repeats a
 // little work, and in return threads never wait for each other.
 template <class T>
 struct Slabs {
@@ -37,8 +37,8 @@ struct Slabs {
                           (ceil_div(features, parts) + 8) * ceil_div(parts, across);
       if (time < least) least = time, row_parts = down, feature_parts = parts;
     }
-    // More parts of many rows even out a core that is slowed by other work, and keep the sums of a
-    // gradient short enough to stay accurate in float32.
+    // Cutting a large batch into more parts balances the load if a core is slowed by other work,
+    // and keeps a gradient's sums short enough to stay accurate in float32.
     constexpr int64_t kRowsPerPart = 16384, kSpareElements = 1 << 20;
     const int64_t spare = std::min(rows / kRowsPerPart, kSpareElements / weights);
     row_parts *= static_cast<int>(std::max<int64_t>(1, spare / row_parts));

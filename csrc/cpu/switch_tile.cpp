@@ -7,8 +7,9 @@
 namespace monofast::MONOFAST_ISA::sign_switch {
 namespace {
 
-// Calls square(row, col, rows, cols, whole) over a row-major array, row by row, since its rows may
-// all fall into one set of the cache. `whole` is a constant: whether the square has its full size.
+// Calls square(row, col, rows, cols, whole) over a row-major array. It goes along the rows, because
+// going down a column may hit the same cache set every time. `whole` is a compile-time constant
+// that says whether the square has its full size.
 template <class T, class Square>
 MONOFAST_INLINE void for_squares(int rows, int cols, Square&& square) {
   for_runs(0, rows, kLanes<T>, [&](int row, int height) __attribute__((always_inline)) {
@@ -90,7 +91,7 @@ MONOFAST_INLINE void finish(Vec<T> (&sum)[Vectors], const T* start, Single<T>& t
 template <int Vectors, class T>
 void select_block(const Weights<T>& weights, int first, int count, const Pair<T>* terms,
                   const T* start, Single<T>* sums) {
-  // A short tile takes several results at once. They divide the padded number of results.
+  // A short tile computes kResults results at once, which divides the padded number of results.
   constexpr int kResults = std::min(kLanes<T>, Vectors > 6 ? 1 : Vectors > 2 ? 2 : 4);
   const int results = weights.values.results, stride = weights.values.stride;
   const T* values = weights.values.at(0, first);

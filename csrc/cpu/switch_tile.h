@@ -87,11 +87,11 @@ struct Weights {
   Weights(Arena& arena, const Window& from, bool transposed);
 };
 
-// With a load for every multiply-add, the terms must stay in the L1 cache, with room to spare. So a
-// product sums them in blocks of this many bytes, and then adds up the blocks.
+// Every multiply-add loads a term, so the terms must stay in the L1 cache with room to spare. A
+// product therefore sums them in blocks of this many bytes, and then adds up the blocks.
 int resident_bytes();
 
-// The terms [first, first + count) of a product, which are one chunk, on so many vectors of rows.
+// One chunk of a product's terms, [first, first + count), on `vectors` vectors of rows.
 struct Chunk {
   int first, count, vectors;
 };

@@ -27,7 +27,7 @@ struct VectorMath {
     return power * rest + (power - 1);
   }
 
-  // 2 atanh(s), by its series in s <= 1/3.
+  // log1p(z) = 2 atanh(s) with s = z / (z + 2). Its series converges quickly, since s <= 1/3.
   static MONOFAST_INLINE V log1p(V z) {
     constexpr int kTerms = kSingle ? 7 : 16;
     const V s = z / (z + 2), square = s * s;

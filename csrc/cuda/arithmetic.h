@@ -29,7 +29,7 @@ struct Cell {
   int row, column;
 };
 
-// One lane's share of a 16 x 16 block of sums.
+// One lane's part of a 16 x 16 block of sums.
 struct Fragment {
   float value[8];
 };
@@ -57,7 +57,8 @@ struct Tile {
 struct Float32 {
   using T = float;
   using Unrounded = Float32;
-  // Shared memory, at the start of the block's, through which a warp's lanes share weights.
+  // The bytes of shared memory in which a warp stages its weights, so that every lane can read
+  // them. The staging area comes first in the block's shared memory.
   static constexpr int kStagingPerWarp = 2 * kWarp * sizeof(uint4);
   static constexpr int kStepsAhead = 1;        // of weights to prefetch
   static constexpr bool kNarrowRange = false;  // whether gradients need scaling to fit in T
@@ -208,7 +209,7 @@ struct TensorCores {
       ptx::load_matrices_transposed(words,
                                     tile.at(row + lane.index() % 8 + 8 * q.row, 8 * q.column));
     } else {
-      // A sum takes rows in any order, and this one is free of bank conflicts.
+      // The rows can be summed in any order, and this order has no bank conflicts.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const Cell q = quarter(i);

@@ -1,8 +1,9 @@
 // A network as the kernels see it: levels of units, joined by packed matrices.
 //
-// The Jacobian W_L D_{L-1} ... D_1 W_1[:, features] can be multiplied out from either end. Its
-// chain starts at the end with fewer units, the starts, and finishes at the other, the ends;
-// when that is from the outputs, every matrix is transposed. The kernels need not know which it is.
+// The Jacobian W_L D_{L-1} ... D_1 W_1[:, features] can be multiplied out from either side. Its
+// chain begins on the side with fewer units, which are called the starts; the units of its last
+// level are the ends. If the starts are the outputs, every matrix is transposed, so the kernels
+// need not know which side that is.
 #pragma once
 
 #include "cuda/gradient.h"
@@ -18,7 +19,7 @@ struct Level {
   float negative_slope;  // hidden levels: the activation's derivative where the mask is 0
 };
 
-// Between levels i and i + 1. The numbers are first blocks in a BlockList, or -1.
+// Joins levels i and i + 1. Each field is the first block of a matrix in a BlockList, or -1.
 struct Link {
   int bias;
   int up, down;  // the packed matrix that leads to level i + 1, and its transpose
@@ -59,10 +60,10 @@ class ChainBuilder {
 
   // Gives every level a tile of its own.
   RowLayout keep_all_levels();
-  // Gives the levels below the last two tiles to alternate between, which `other` shares.
+  // Makes all levels but the last alternate between two tiles. `other` uses the same two tiles.
   RowLayout alternate_levels(ChainBuilder* other = nullptr);
 
-  // Each takes the links from `first` up to, not including, `stop`. Biases go with the way up.
+  // Both pack the links [first, stop). `pack_up` also packs their biases.
   void pack_up(Packing& packing, int first, int stop);
   void pack_down(Packing& packing, int first, int stop);
   void add_gradients(Gradients& gradients, bool biases);

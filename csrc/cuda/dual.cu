@@ -1,4 +1,5 @@
-// A constraint's term, accumulator and dual step, each in one block, so that the host never waits.
+// The Lagrangian term, its accumulator and the dual step. Each runs as one block on the device, so
+// that the host never has to synchronise.
 #include "cuda/runtime.h"
 #include "cuda/warp.h"
 #include "jobs/dual.h"

@@ -4,7 +4,7 @@ namespace monofast::cuda {
 namespace {
 
 constexpr int kVectors = kVectorsPerBlock<float>;
-constexpr int kSlices = 8;  // threads that share one vector's owners
+constexpr int kSlices = 8;  // threads that split the sum of one vector among them
 constexpr int kThreads = kVectors * kSlices;
 
 // One block of threads per block of results.

@@ -1,6 +1,6 @@
-// Weight gradients, without atomics and so repeatable bit for bit. Each block of threads adds its
-// tiles into sums of its own, which stay in the L2 cache; a last launch adds those in a fixed
-// order.
+// Weight gradients, without atomics and so repeatable bit for bit. Each block of threads
+// accumulates its tiles into sums that it owns, which stay in the L2 cache. A last launch adds up
+// the owners' sums in a fixed order.
 #pragma once
 
 #include "cuda/matrix.h"
@@ -82,7 +82,8 @@ class GradientAccumulator {
     });
   }
 
-  // Call after each tile, which must have added to every result once, and after the last.
+  // Call `end_tile` after each tile, which must have added to every result once, and `end` after
+  // the last tile.
   MONOFAST_DEVICE void end_tile() { used_ = true; }
   MONOFAST_DEVICE void end() const {
     if (thread_index() == 0) all_.used[blockIdx.x] = used_;

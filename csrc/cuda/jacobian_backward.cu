@@ -163,7 +163,7 @@ SharedNeeds describe(Backward& job, Packing& packing, Gradients& gradients,
   return job.space.layout.needs(sizeof(Pair), sizeof(Pair), kMaxThreads / kWarp * sizeof(int));
 }
 
-// `job` arrives with what makes the seeds.
+// The caller has filled in `job.upstream` and, for the hinge, `job.constraints`.
 void run_backward(const Context& context, const Jacobian& jacobian, Backward& job, int groups) {
   const Network& network = jacobian.network;
   Packing packing;
@@ -172,7 +172,7 @@ void run_backward(const Context& context, const Jacobian& jacobian, Backward& jo
   const int n_starts = job.chain.levels[0].width;
   const int64_t pairs = jacobian.rows * n_starts;
   const TilePlan plan = plan_tiles(context, network.dtype, needs, pairs);
-  // Long scans make fewer trips to memory; short ones share a small batch out evenly.
+  // Long scans make fewer trips to memory; short ones spread a small batch evenly over the blocks.
   const bool long_scans = pairs >= int64_t{4} * plan.resident_blocks * plan.threads;
   job.scan_rows = long_scans ? plan.threads : std::min(plan.threads, plan.tile_rows);
   const Grid grid = plan.grid(ceil_div(jacobian.rows, plan.tile_rows) * n_starts);
@@ -182,7 +182,8 @@ void run_backward(const Context& context, const Jacobian& jacobian, Backward& jo
   job.masks = reinterpret_cast<const uint16_t*>(jacobian.masks);
   job.space.tile_rows = plan.tile_rows;
 
-  // Biases, and the first layer's other columns, reach the partials only through the masks.
+  // Biases and the first layer's other columns affect the partials only through the masks, so their
+  // gradients are zero.
   for (const Layer& layer : network.layers) packing.clear(layer.grad_bias, layer.out);
   packing.clear(network.layers[0].grad_weight, network.layers[0].out * network.inputs());
 

@@ -1,5 +1,5 @@
-// The partials and the hinge. A tile of rows goes up the network for its masks, and then along the
-// Jacobian's chain once per start, without leaving shared memory.
+// The partials and the hinge. A tile of rows goes through the network to find its masks, and then
+// along the Jacobian's chain once per start, without leaving shared memory.
 #include "cuda/fits.h"
 #include "cuda/sweep.h"
 
@@ -37,8 +37,8 @@ struct Forward {
 
 struct TileRows : RowSpan {
   int group;
-  // A row is poisoned if its entry equals `stamp`, which changes with the tile to save clearing
-  // them.
+  // A row is poisoned if its input or output is not finite, and then its entry equals `stamp`. Each
+  // tile takes a new stamp, so the entries never need clearing.
   int* stamps;
   int stamp;
 
@@ -102,7 +102,7 @@ MONOFAST_DEVICE void add_hinges(const Forward& job, const TileRows& rows, int st
     active_rows = warp_sum<4>(active_rows);
     violating_rows = warp_sum<4>(violating_rows);
     if (strip.lane.quad() == 0 && active_rows > 0) {
-      // Barriers order all additions to a part; atomics only spare the wait for its old value.
+      // Barriers already order the additions to a part. Atomics only avoid waiting for a load.
       HingePart* part = parts_of(job, rows.group, constraint) + strip.first_row / kWarpRows;
       atomicAdd(&part->hinge, sum);
       atomicAdd(&part->active_rows, active_rows);

@@ -34,7 +34,7 @@ struct Matrix {
   }
 };
 
-// Matrices whose blocks are numbered on from one to the next.
+// A list of matrices whose blocks are numbered consecutively.
 struct BlockList {
   int count = 0;
   int first_block[2 * kMaxLayers + 1] = {};
@@ -71,10 +71,11 @@ struct Packing {
   BlockList weights;
   BlockList biases;  // packed for Float32, whatever the arithmetic
   Packed packed;
-  // Where this is negative, as a byte per block and lane with a bit for each outer_cell.
+  // `signs` records where this matrix is negative: a byte per block and lane, with a bit for each
+  // outer_cell.
   Matrix signed_matrix{};
   uint32_t* signs;
-  // Results that are zero, or zero wherever no later kernel writes.
+  // Results that the packing kernel fills with zeros. A later kernel may overwrite part of one.
   int cleared_count = 0;
   struct {
     void* data;
@@ -86,7 +87,7 @@ struct Packing {
   }
 };
 
-// Allocates `scratch` with room for the packed arrays added, and fills those.
+// Adds the packed arrays to `scratch`, allocates it, and launches the kernel that fills them.
 void pack(const Context& context, DType dtype, Packing& packing, Scratch scratch = {});
 
 }  // namespace monofast::cuda

@@ -1,5 +1,4 @@
-// Chooses the rows per tile and the shape of the grid from a kernel's needs and the device's
-// limits.
+// Chooses the tile height and the grid from a kernel's needs and the device's limits.
 #pragma once
 
 #include <algorithm>
@@ -46,8 +45,8 @@ inline std::optional<TilePlan> find_plan(int device, DType dtype, bool allow_tf3
   for (int blocks = kMaxThreads / threads; blocks >= 1; blocks /= 2) {
     const int budget = std::min(limits.shared_per_block,
                                 limits.shared_per_multiprocessor / blocks - limits.shared_reserved);
-    // Tall tiles spread the cost of reading weights and adding to gradients over more rows, but
-    // first every multiprocessor should have one.
+    // Tall tiles spread the cost of reading weights and adding to gradients over more rows, but it
+    // matters more that every multiprocessor gets a tile.
     for (int tile_rows : {256, 192, 128, 96, 64, kWarpRows}) {
       const int64_t bytes = overhead + tile_rows * needs.per_row;
       const bool enough = tile_rows == kWarpRows || rows / tile_rows >= limits.multiprocessors;

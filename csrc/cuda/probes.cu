@@ -12,8 +12,8 @@ constexpr int kMeasureThreads = 512;
 constexpr int kElementsPerSlice = 32 * kMeasureThreads;
 constexpr int kDrawWarps = 8;
 
-// Each block finds the extent of a slice of rows. Stacked up, those are a small batch with the same
-// extent as the large one, so a second launch with one block finishes the job.
+// Each block finds the minimum and maximum of each column in a slice of rows. Stacked, those
+// results form a small batch with the same extent, which a second launch of one block reduces.
 struct Measure {
   DrawProbes job;  // `extent` is [slices, 2, inputs]
   int64_t slice_rows;
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMeasureThreads, 1)
   }
   finite = block_sum<T>(!finite, reinterpret_cast<T*>(ptx::shared_memory())) == 0;
   if (gridDim.x > 1) {
-    // The second launch finds this NaN, and marks the signed widths.
+    // The second launch finds this NaN, and so makes every signed width NaN.
     if (!finite && !job.allow_missing && thread_index() == 0) extent[0] = NAN;
     return;
   }
@@ -114,7 +114,7 @@ void draw_probes(const Context& context, const DrawProbes& job) {
                     2 * kMeasureThreads * sizeof(T)};
     launch(context, measure_kernel<T>, grid, {batch, slice_rows});
   };
-  // A slice has enough rows that its extent, two rows, is a real reduction.
+  // A slice reduces to two rows, so it must have several more than that.
   const int64_t slice_rows =
       std::max<int64_t>({8, kElementsPerSlice / job.inputs,
                          ceil_div(job.rows, 2 * device_limits(context.device).multiprocessors)});

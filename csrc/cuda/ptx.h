@@ -13,7 +13,7 @@ __device__ __forceinline__ char* shared_memory() {
   return memory;
 }
 
-// threadIdx.x, read where this is written and never earlier.
+// Reads threadIdx.x in a way that the compiler cannot hoist.
 __device__ __forceinline__ unsigned thread_index_here() {
   unsigned index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
@@ -24,7 +24,7 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
 }
 
-// A read-only load from global memory that takes no branch, and stays where it is written.
+// A predicated read-only load from global memory, which the compiler cannot move.
 __device__ __forceinline__ void load_if(bool wanted, uint4& to, const uint4* from) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]; }"

@@ -27,7 +27,7 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-// Built for the same architectures as the real kernels, so it loads if and only if they do.
+// Built for the same architectures as the other kernels, so it loads if and only if they do.
 __global__ void canary_kernel() {}
 
 }  // namespace
@@ -54,7 +54,7 @@ DeviceGuard::~DeviceGuard() {
   if (restore_) restore_(previous_);
 }
 
-// The runtime answers these from its own memory.
+// The runtime caches these attributes, so asking on every call is cheap.
 DeviceLimits device_limits(int device) {
   return {attribute(cudaDevAttrMultiProcessorCount, device),
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, device),

@@ -12,7 +12,7 @@ struct TileSpace {
   RowLayout layout;
 };
 
-// In shared memory, a lane keeps the 16 masks of its share of a Strip in one word, with sum (r, c)
+// In shared memory, a lane keeps the masks of its 16 sums of a Strip in one word, with sum (r, c)
 // at bit 4 r + c. In global memory a word belongs to one row, so that rows can be gathered. For a
 // quad, the two are transposes of a 4 x 4 matrix of nibbles.
 MONOFAST_DEVICE uint64_t transpose_nibbles(uint64_t words) {
@@ -22,7 +22,7 @@ MONOFAST_DEVICE uint64_t transpose_nibbles(uint64_t words) {
   return words ^ (swapped | swapped << 24);
 }
 
-// Each method says where it leaves the barriers.
+// Each method's comment says which barriers it contains.
 template <class A>
 class Sweeper {
   using T = typename A::T;
@@ -72,8 +72,8 @@ class Sweeper {
     __syncthreads();
   }
 
-  // The step up from level 0 when every row is the unit vector `unit`, which takes no product:
-  // `first_link` is that matrix's place among the packed biases.
+  // The step from level 0 when every row is the unit vector `unit`. It needs no product, only one
+  // column of the first link, which is packed among the biases at block `first_link`.
   MONOFAST_DEVICE void masked_unit_step(const Chain& chain, int first_link, int unit,
                                         int rows) const {
     Weights column{};
@@ -89,9 +89,9 @@ class Sweeper {
     __syncthreads();
   }
 
-  // Backpropagation from the last level, which holds the gradient, while the others hold the
-  // values that went up. Each gradient replaces its level's values, down to level 1. There is no
-  // barrier before the first read or after the last.
+  // Backpropagates from the last level, which holds the gradient, while the other levels hold their
+  // forward values. Each gradient replaces its level's values, down to level 1. There is no barrier
+  // before the first read or after the last.
   template <bool kBiases>
   MONOFAST_DEVICE void descend(const Chain& chain, int rows, const GradientAccumulator<A>& sums,
                                float scale, Tile<T> ones = {}) const {
@@ -135,7 +135,7 @@ class Sweeper {
   }
 
  private:
-  // The way into a hidden level's tile.
+  // Applies a hidden level's activation, or its derivative, and stores the result in its tile.
   struct Gate {
     Tile<T> tile;
     uint16_t* masks;
@@ -154,7 +154,7 @@ class Sweeper {
       if constexpr (kKeepMasks) {
         uint32_t bits = 0;
 #pragma unroll
-        for (int i = 15; i >= 0; --i) {  // as an integer, only zero negates to a clear top bit
+        for (int i = 15; i >= 0; --i) {  // negation sets the top bit unless the value is zero
           bits = __funnelshift_l(0u - __float_as_uint(positive[i]), bits, 1);
         }
         mask(strip) = static_cast<uint16_t>(bits);

@@ -1,5 +1,6 @@
-// One sign-switch layer. The side of the switch is a pair of tiles and the other side a single one,
-// so every pass either merges the pair into the single tile or forks the single tile into the pair.
+// One sign-switch layer. The side with the activation is a pair of tiles, and the other side is a
+// single tile. Every pass either merges the pair into the single tile or forks the single tile into
+// the pair.
 #include "cuda/fits.h"
 #include "cuda/gradient.h"
 #include "cuda/plan.h"
@@ -27,7 +28,7 @@ template <class A>
 class SwitchTile {
   using T = typename A::T;
   using V = Values<A>;
-  // Which of a vector's outputs have W+ x + b > 0, and above those, which have W- x + b > 0.
+  // One bit per output of a vector: the low half for W+ x + b > 0, the high half for W- x + b > 0.
   using Bits = std::conditional_t<V::kCount == 4, uint8_t, uint16_t>;
 
  public:
@@ -49,7 +50,7 @@ class SwitchTile {
     return span_.of<T>(array, pass_.layer.out);
   }
 
-  // pair = f(x), f(-x). The padding gets f(0), which meets only zeros in a product.
+  // pair = f(x), f(-x). The padding gets f(0), which a product multiplies by zero weights.
   MONOFAST_DEVICE void activate_input() const {
     for_each_vector<T, 1>(span_.count, pass_.layer.in, [&](int row, int column) {
       const ActivatedValues<A> x(pass_.activation, V::read(inputs(pass_.layer.x), row, column));
@@ -145,7 +146,8 @@ class SwitchTile {
   RowSpan span_;
 };
 
-// A tile's last step reads only what the next one writes after a barrier, so none lies between.
+// No barrier is needed between tiles: the next tile passes one before it overwrites anything that
+// this tile's last step reads.
 template <class A>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     switch_forward_kernel(const __grid_constant__ Pass pass) {

@@ -1,4 +1,4 @@
-// The element-wise stages of a sign-switch layer whose products are the vendor's.
+// The element-wise stages of a sign-switch layer whose products run on torch's GEMM.
 #include "cuda/runtime.h"
 #include "cuda/warp.h"
 #include "jobs/switch.h"

@@ -7,7 +7,7 @@
 
 namespace monofast::cuda {
 
-// What meets W+ and what meets W-. One stands above the other, so they are also a single tile.
+// The tiles for W+ and for W-. They are adjacent in memory, so they also form one tall tile.
 template <class T>
 struct TilePair {
   Tile<T> plus;
@@ -17,7 +17,7 @@ struct TilePair {
   MONOFAST_DEVICE int stacked_rows() const { return padded_rows(rows) + rows; }
 };
 
-// By the sign bit, which is as good as any rule for a zero or a NaN.
+// Splits by the sign bit. A zero or a NaN gives the same result on either side.
 template <class T>
 MONOFAST_DEVICE void split_by_sign(uint4 weights, uint4& plus, uint4& minus) {
   const auto negative = [](uint32_t word) {
@@ -69,7 +69,7 @@ MONOFAST_DEVICE void fork_pair(Tile<typename A::T> in, const Weights& weights,
   });
 }
 
-// 16 bytes of a row, widened.
+// 16 bytes of a row, converted to float32.
 template <class A>
 struct Values {
   using T = typename A::T;
@@ -95,7 +95,7 @@ struct Values {
     return of([&](int i) { return A::widen(stored[i]); });
   }
 
-  // As an operand of a product.
+  // Stores the values, rounded as operands of a product.
   MONOFAST_DEVICE void store(Tile<T> to, int row, int column) const {
     *reinterpret_cast<uint4*>(to.at(row, column)) = narrowed<A>();
   }

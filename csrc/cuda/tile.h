@@ -83,7 +83,7 @@ struct GlobalRows {
     }
   }
 
-  // For the next tile, so that its trip from device memory overlaps the work on this one.
+  // Call it on the next tile's rows, so that loading them overlaps the work on this tile.
   MONOFAST_DEVICE void prefetch() const {
     constexpr int kPerFetch = 64 / sizeof(T);
 #pragma unroll 1
@@ -125,7 +125,7 @@ MONOFAST_DEVICE void for_each_tile(int64_t rows, int tile_rows, Visit visit) {
   }
 }
 
-// Copies rows into a tile, and shows each value to inspect(row, value) on the way.
+// Copies rows into a tile, and calls inspect(row, value) on each value.
 template <class A, class Inspect>
 MONOFAST_DEVICE void load_tile(Tile<typename A::T> tile, GlobalRows<typename A::T> from,
                                Inspect inspect) {
@@ -254,8 +254,8 @@ MONOFAST_DEVICE void stream_weights(const Weights& weights, int first_block, Lan
   }
 }
 
-// Shares a [rows, columns] result among the warps: visit(row, block, both) is for 32 rows of that
-// block of columns, and of the next if `both`.
+// Divides a [rows, columns] result among the warps. Each visit(row, block, both) covers 32 rows of
+// that block of columns, and of the next block if `both`.
 template <class Visit>
 MONOFAST_DEVICE void for_each_task(int rows, int columns, bool may_pair, Visit visit) {
   const unsigned row_groups = static_cast<unsigned>(padded_rows(rows)) / kWarpRows;

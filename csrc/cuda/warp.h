@@ -20,8 +20,9 @@ MONOFAST_DEVICE int warp_count() { return blockDim.x / kWarp; }
 // loops on the result use scalar registers and carry no code for divergence.
 MONOFAST_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
 
-// A thread's place, for the addresses of one product. Derived from threadIdx, those of every
-// product would be computed at the kernel's start, and held in registers that the sums need.
+// A thread's indices, read afresh for the addresses of one product. With plain threadIdx, the
+// compiler would compute every product's addresses at the start of the kernel, and hold them in
+// registers that the sums need.
 class Lane {
  public:
   MONOFAST_DEVICE Lane() : thread_(ptx::thread_index_here()) {}
