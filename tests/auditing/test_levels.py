@@ -6,8 +6,7 @@ import torch
 from torch import nn
 
 from monofast.auditing import audit
-from tests.auditing.checks import Function, assert_genuine, rows
-from tests.auditing.test_noise import Cancelling
+from tests.auditing.checks import Cancelling, Function, assert_genuine, rows
 
 
 def quick(*args, **kwargs):

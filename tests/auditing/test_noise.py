@@ -5,27 +5,7 @@ import torch
 from torch import nn
 
 from monofast import SwitchMLP, audit
-from tests.auditing.checks import Function, assert_genuine, mlp, rows
-
-
-class Cancelling(nn.Module):
-    """Monotone in exact arithmetic, and mostly flat, but computed from terms that cancel."""
-
-    def __init__(self, depth, width, features=3):
-        super().__init__()
-        torch.manual_seed(depth)
-        sizes = [features] + [width] * depth
-        self.layers = nn.ModuleList(map(nn.Linear, sizes, [*sizes[1:], 1]))
-        with torch.no_grad():
-            for layer in self.layers:
-                layer.weight.mul_(3 / layer.in_features**0.5)
-
-    def forward(self, x):
-        x = x.clamp(0.3, 0.6) + 1e-4 * x
-        for layer in self.layers:
-            even, odd = x.abs() / 2, x / 2
-            x = even @ layer.weight.T + odd @ layer.weight.abs().T + layer.bias
-        return x
+from tests.auditing.checks import Cancelling, Function, assert_genuine, mlp, rows
 
 
 def deployments(model, dtype):

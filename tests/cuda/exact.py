@@ -7,12 +7,12 @@ import torch
 
 import monofast as mf
 from tests import oracle
-from tests.ops.test_switch import formula
+from tests.ops.switches import formula
 
 
-def network(widths, slope=0.0):
+def network(widths, negative_slope=0.0):
     """About three weights of ±1 per unit, so that values stay within bfloat16's 8 bits."""
-    model = oracle.mlp(*widths, slopes=[slope] * len(widths)).double()
+    model = oracle.mlp(*widths, slopes=[negative_slope] * len(widths)).double()
     for layer, (n_in, n_out) in zip(model[::2], itertools.pairwise(widths), strict=True):
         kept = torch.rand(n_out, n_in) < 3 / min(max(n_in, n_out), 4 * min(n_in, n_out))
         layer.weight.data = (kept * (2 * torch.randint(2, (n_out, n_in)) - 1)).double()
@@ -55,9 +55,9 @@ class Problem:
 class Network(Problem):
     """Every network job on one model, and autograd's answers."""
 
-    def __init__(self, widths, rows, features, slope=0.0):
+    def __init__(self, widths, rows, features, negative_slope=0.0):
         self.twin, self.x, self.features = (
-            network(widths, slope),
+            network(widths, negative_slope),
             integers(rows, widths[0]),
             features,
         )

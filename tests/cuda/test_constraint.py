@@ -7,7 +7,7 @@ import monofast as mf
 from tests import oracle
 from tests.cuda import emulator
 from tests.cuda.training import Trainer, assert_same_training
-from tests.training.test_constraint import Spy
+from tests.spy import Spy
 
 
 def probe(x):
@@ -41,7 +41,9 @@ def test_a_bad_value_in_any_slice_of_a_large_batch_shows(device, bad):
         assert term.isnan() and box.isinf().all()
 
 
-@pytest.mark.parametrize("inputs", [5, 50], ids=["few cells", "more cells than threads"])
+@pytest.mark.parametrize(
+    "inputs", [5, 50], ids=["few multipliers", "more multipliers than threads"]
+)
 def test_training_follows_the_cpus(device, inputs):
     actual = Trainer(device, inputs).state_after(4)
     with emulator.uninstalled():

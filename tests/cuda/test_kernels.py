@@ -9,14 +9,14 @@ from tests import oracle
 from tests.cuda import exact
 from tests.cuda.training import Trainer, assert_same_training
 
-# Widths, rows, features and slope. Each reaches a different plan or path.
+# Widths, rows, features and negative slope. Each reaches a different plan or path.
 PROBLEMS = {
     "several tall tiles per block": ([7, 24, 17, 1], 2500, [0, 6], 0.0),
     "from the features": ([8, 50, 33, 20], 150, [5, 2], -1.0),
     "squares of gradients, odd blocks": ([16, 100, 128, 2], 270, [1, 3, 15], 0.0),
     "widest hidden layers": ([9, 256, 200, 1], 70, [8], 0.0),
     "wide inputs, all constrained": ([276, 32, 16, 1], 100, list(range(276)), 0.0),
-    "more than a block of sources": ([20, 40, 18], 33, list(range(19)), 0.0),
+    "more than a block of starts": ([20, 40, 18], 33, list(range(19)), 0.0),
 }
 
 

@@ -1,4 +1,4 @@
-"""The sign switch's fused and staged paths. The shared grid is in tests/ops."""
+"""The sign switch's fused and GEMM paths. The shared grid is in tests/ops."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import monofast as mf
 from tests.cuda import exact
-from tests.ops.test_switch import ACTIVATIONS, SWITCHES, check, layer
+from tests.ops.switches import ACTIVATIONS, SWITCHES, check, layer
 
 # (rows, in, out)
 FUSED = {
@@ -31,7 +31,7 @@ def test_small_integers_come_out_exactly(device, arithmetic, shape, switch):
 @pytest.mark.parametrize("switch", SWITCHES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("shape", [(9, 2000, 4), (3, 2001, 5)], ids=["in runs", "by element"])
-def test_a_large_layer_is_staged_around_the_vendors_product(device, shape, dtype, switch):
+def test_a_large_layer_runs_around_torchs_gemm(device, shape, dtype, switch):
     for activation in ACTIVATIONS[:9]:
         inputs = layer(*shape, dtype, device)
         assert not is_fused(*inputs[:2])
@@ -39,13 +39,13 @@ def test_a_large_layer_is_staged_around_the_vendors_product(device, shape, dtype
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
-@pytest.mark.parametrize("shape", [(40, 16, 32), (2, 2000, 8)], ids=["fused", "staged"])
+@pytest.mark.parametrize("shape", [(40, 16, 32), (2, 2000, 8)], ids=["fused", "gemm"])
 def test_tensors_at_any_alignment(device, shape, switch):
     check([exact.shifted(t) for t in layer(*shape, torch.bfloat16, device)], "elu", switch)
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
-def test_a_staged_float32_layer_stays_so_when_backward_runs_under_autocast(device, switch):
+def test_a_gemm_float32_layer_stays_so_when_backward_runs_under_autocast(device, switch):
     inputs = [t.requires_grad_() for t in layer(3, 2000, 4, torch.float32, device)]
     y = mf.switch_linear(*inputs, "elu", switch)
     expected = torch.autograd.grad(y, inputs, y, retain_graph=True)
@@ -61,7 +61,7 @@ def test_tf32_rounds_the_operands_and_not_the_result(device, precision):
         assert mf.switch_linear(x, weight, None, "relu", switch).item() == 1 + 2**-15
 
 
-def test_fused_and_staged_layers_compile_into_one_graph(device):
+def test_fused_and_gemm_layers_compile_into_one_graph(device):
     torch.compiler.reset()
     layers = mf.SwitchLinear(2000, 8, switch="output"), mf.SwitchLinear(8, 3)
     model, x = torch.nn.Sequential(*layers).to(device), torch.randn(5, 2000, device=device)

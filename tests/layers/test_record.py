@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import monofast as mf
-from tests.layers.test_switch_interop import through_safetensors
+from tests.layers.checks import through_safetensors
 
 NAMES = ["age", "debt", "pay"]
 BUILDS = {

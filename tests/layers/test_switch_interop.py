@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import monofast as mf
 from tests import oracle
-from tests.layers.test_switch_mlp import MATRIX, assert_ordered, scrambled
-from tests.ops.test_switch import SWITCHES
+from tests.layers.checks import MATRIX, assert_ordered, scrambled, through_safetensors
+from tests.ops.switches import SWITCHES
 
 
 @pytest.fixture(params=SWITCHES)
@@ -123,11 +123,6 @@ def test_copies_are_the_same_function(model):
 def through_torch(state):
     torch.save(state, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
-
-
-def through_safetensors(state):
-    safetensors = pytest.importorskip("safetensors.torch")
-    return safetensors.load(safetensors.save(state))
 
 
 @pytest.mark.parametrize("through", [through_torch, through_safetensors])

@@ -4,19 +4,8 @@ from torch import nn
 
 import monofast as mf
 from tests import oracle
-from tests.ops.test_switch import SWITCHES, formula
-
-
-def assert_keeps_scale(model, n_in, size=1.0):
-    """Output and input gradient are within a factor of 10 of the input and the output gradient."""
-    for correlation in (0.0, 0.5, 1.0):
-        x = correlation**0.5 * torch.randn(64, 1) + (1 - correlation) ** 0.5 * torch.randn(64, n_in)
-        x = (x * size).requires_grad_()
-        y = model(x)
-        upstream = torch.randn_like(y)
-        (gradient,) = torch.autograd.grad(y, x, upstream)
-        assert 0.1 < y.std(0).mean() / size < 10, correlation
-        assert 0.1 < gradient.norm() / upstream.norm() < 10, correlation
+from tests.layers.checks import assert_keeps_scale
+from tests.ops.switches import SWITCHES, formula
 
 
 @pytest.mark.parametrize("switch", SWITCHES)

@@ -7,32 +7,12 @@ from torch import nn
 
 import monofast as mf
 from tests import oracle
-from tests.layers.test_switch_linear import assert_keeps_scale
-from tests.ops.test_switch import ACTIVATIONS, SWITCHES, formula, skip_unless_fused
-
-MATRIX = [[1, 0, -1, 0], [-1, 1, 0, 0], [1, 0, -1, 0]]
-
-
-@torch.no_grad()
-def scrambled(model, scale=1.0):
-    for parameter in model.parameters():
-        parameter.normal_(0, scale)
-    return model
-
-
-@torch.no_grad()
-def assert_ordered(model, x, step=1.0):
-    """Moving any one feature up moves each output the declared way, with no tolerance."""
-    before = model(x)
-    assert before.isfinite().all()
-    for feature, signs in enumerate(torch.tensor(model.monotone, device=x.device).T):
-        moved = x.clone()
-        moved[:, feature] += step * (1 + torch.rand_like(x[:, 0]))
-        assert ((model(moved) - before) * signs >= 0).all(), feature
+from tests.layers.checks import MATRIX, assert_keeps_scale, assert_ordered, scrambled
+from tests.ops.switches import ACTIVATIONS, SWITCHES, formula, skip_unless_fused
 
 
 def fit(model, x, y, steps, learning_rate=1e-2):
-    """The share of the variance of `y` that is left after plain Adam."""
+    """The fraction of the variance of `y` that is left after plain Adam."""
     optimizer = torch.optim.Adam(model.parameters(), learning_rate)
     for step in range(steps):
         rows = slice(step * 64 % len(x), step * 64 % len(x) + 64)

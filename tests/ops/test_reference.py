@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import monofast as mf
 from monofast.ops.backend.cpu import CpuEngine
 from tests import oracle
-from tests.ops import test_hinge
+from tests.ops import hinges
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def no_kernels():
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 @given(case=oracle.cases())
 def test_the_hinge_matches_autograd(dtype, case):
-    test_hinge.check(case, dtype, "cpu", 0.5)
+    hinges.check(case, dtype, "cpu", 0.5)
 
 
 @given(case=oracle.cases(), data=st.data())
