@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 
 
 class Residual(nn.Sequential):
@@ -81,7 +81,10 @@ def test_every_architecture_matches_autograd_on_the_deployed_model(name):
     assert mf.which_path(model).fused == (name in PLAIN)
 
     signs = [[1, 0, -1, 0]] * 2
-    actual = mf.input_partials(model, x), mf.monotone_hinge(model, x, signs[0], t)
+    with backends.assert_runs(
+        "cpu", {"partials_forward", "hinge_forward"} if name in PLAIN else ()
+    ):
+        actual = mf.input_partials(model, x), mf.monotone_hinge(model, x, signs[0], t)
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         expected = oracle.partials(twin, x), oracle.hinge(twin, x, signs, t)
     model(torch.randn(5, 4, dtype=torch.float64))  # a training pass must not spoil the gradients

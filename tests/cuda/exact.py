@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 from tests.ops.switches import formula
 
 
@@ -39,7 +39,9 @@ def require_fused(kernel, x, widths, n_features=0):
 
 class Problem:
     def check(self, dtype, device):
-        for actual, expected in zip(self.solve(dtype, device), self.expected, strict=True):
+        with backends.assert_runs(device, self.kernels(dtype, device)):
+            results = self.solve(dtype, device)
+        for actual, expected in zip(results, self.expected, strict=True):
             # Only a mean over rows is rounded, once, in float32.
             rtol = 1e-6 if actual.dtype == torch.float32 else 0
             expected = expected.to(actual.dtype)
@@ -77,6 +79,10 @@ class Network(Problem):
         ]
         self.expected = self.with_gradients(results, [x, *self.twin.parameters()])
 
+    def kernels(self, dtype, device):
+        mlp = backends.network_kernels("mlp", self.widths, dtype, device)
+        return mlp | backends.both_passes("partials") | backends.both_passes("hinge")
+
     def solve(self, dtype, device):
         model = oracle.exact(self.twin).to(device, dtype)
         x = self.x.to(device, dtype).requires_grad_()
@@ -96,6 +102,9 @@ class Layer(Problem):
         self.inputs = [integers(rows, n_in), integers(n_out, n_in), integers(n_out)]
         self.switch, self.upstreams = switch, [integers(rows, n_out)]
         self.expected = self.run(formula, torch.float64, "cpu")
+
+    def kernels(self, dtype, device):
+        return backends.both_passes("switch")
 
     def solve(self, dtype, device):
         x, weight, _ = self.inputs

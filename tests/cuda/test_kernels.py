@@ -5,7 +5,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 from tests.cuda import exact
 from tests.cuda.training import Trainer, assert_same_training
 
@@ -67,7 +67,8 @@ def test_float16_keeps_tiny_and_huge_seeds(device, upstream, rows, scale):
         parameter.data *= scale
     signs, t = [[1, 0, -1, 0]], 1e4
     seeds = torch.full((2,), upstream)
-    actual = oracle.gradients(mf.monotone_hinge(model, x, signs, t), seeds, model.parameters())
+    with backends.assert_runs(device, backends.both_passes("hinge")):
+        actual = oracle.gradients(mf.monotone_hinge(model, x, signs, t), seeds, model.parameters())
     expected = oracle.gradients(oracle.hinge(twin, x64, signs, t), seeds, twin.parameters())
     oracle.assert_matches(actual, expected, torch.float16)
 
@@ -99,8 +100,6 @@ def test_tensors_at_any_alignment(device, dtype):
 )
 def test_what_does_not_fit_gets_the_closed_form(device, widths, dtype, fused):
     model, x, twin, x64 = oracle.Case(list(widths), 5).build(dtype, device)
-    assert (
-        mf.ops.backend.select_backend("partials_forward", x, (), widths, 1) is not None
-    ) == fused
-    partials = mf.input_partials(model, x, [0])
+    with backends.assert_runs(device, {"partials_forward"} if fused else ()):
+        partials = mf.input_partials(model, x, [0])
     oracle.assert_matches(partials, oracle.partials(twin, x64)[..., :1], dtype)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 
 ROOT = Path(__file__).resolve().parents[2]
 SIGNS = [1, 0, -1, 0, 0]
@@ -16,6 +16,14 @@ ROUTES = ["fused", "autograd"]
 PENALTIES = [f"{op}-{route}" for op in ("partials", "hinge") for route in ROUTES]
 CONSTRAINTS = [f"constraint-{route}" for route in ROUTES]
 LAYERS = ["FusedMLP", "SwitchLinear", "SwitchMLP"]
+_KERNELS = {
+    "partials": "partials",
+    "hinge": "hinge",
+    "constraint": "lagrangian",
+    "FusedMLP": "mlp",
+    "SwitchLinear": "switch",
+    "SwitchMLP": "switch",
+}
 every_subject = pytest.mark.parametrize("name", [*PENALTIES, *CONSTRAINTS, *LAYERS])
 both_routes = pytest.mark.parametrize("route", ROUTES)
 
@@ -40,6 +48,7 @@ class Subject(nn.Module):
     def __init__(self, name, bias=True, draws_probes=True):
         super().__init__()
         self.op, _, route = name.partition("-")
+        self.kernels = set() if route == "autograd" else backends.both_passes(_KERNELS[self.op])
         self.draws_probes = draws_probes
         if name == "SwitchLinear":
             self.model = mf.SwitchLinear(len(SIGNS), 7, bias)

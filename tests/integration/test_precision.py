@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests import backends
 from tests.integration.subjects import (
     Training,
     assert_all_match,
@@ -24,9 +25,10 @@ halves = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=s
 def test_autocast_with_float32_weights(name, dtype, bias, half_input):
     subject, exact = twins(name, bias=bias, draws_probes=False)
     x = subject.rows(40, dtype).to(dtype)
-    with torch.autocast("cpu", dtype):
-        loss = subject(x if half_input else x.float())
-    results = outcome(subject, loss)
+    with backends.assert_runs("cpu", subject.kernels):
+        with torch.autocast("cpu", dtype):
+            loss = subject(x if half_input else x.float())
+        results = outcome(subject, loss)
     assert all(p.grad.dtype == torch.float32 for p in subject.parameters())
     keeps_precision = name.endswith("-fused")
     expected = outcome(exact.double(), exact(x.double()))
@@ -39,7 +41,8 @@ def test_a_half_precision_model(name, dtype):
     subject, exact = twins(name, draws_probes=False)
     subject.to(dtype), exact.to(dtype).double()
     x = subject.rows(40, dtype).to(dtype)
-    results = outcome(subject, subject(x))
+    with backends.assert_runs("cpu", subject.kernels):
+        results = outcome(subject, subject(x))
     assert_all_match(results, outcome(exact, exact(x.double())), dtype)
     if (constraint := subject.constraint) is not None:
         assert constraint.mu.dtype == constraint.t.dtype == constraint.box.dtype == torch.float32

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 
 
 def layers():
@@ -28,12 +28,17 @@ def test_it_is_a_sequential_whatever_its_layers(device, training):
     )
     fused.load_state_dict(plain.state_dict())
     x = torch.randn(20, 4, dtype=torch.float64, device=device, requires_grad=True)
-    results = []
-    for model in (fused.train(training), plain.train(training)):
+
+    def results(model):
         torch.manual_seed(1)
-        y = model(x)
-        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])])
-    oracle.assert_matches(*results, torch.float64)
+        y = model.train(training)(x)
+        return [y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])]
+
+    with backends.assert_runs(device, backends.network_kernels("mlp", [4, 6], x.dtype, device)):
+        actual = results(fused)
+    # In training, batch norm cancels the bias before it. Its gradient is then only the rounding
+    # error of 20 terms near 1.
+    oracle.assert_matches(actual, results(plain), torch.float64, atol=1e-13)
 
 
 @pytest.mark.parametrize("shape", [(4,), (2, 3, 4), (0, 4)])

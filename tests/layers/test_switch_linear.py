@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 from tests.layers.checks import assert_keeps_scale
 from tests.ops.switches import SWITCHES, formula
 
@@ -16,7 +16,8 @@ def test_is_the_formula_on_the_parameters_of_a_linear(device, bias, switch):
     layer.load_state_dict(linear.state_dict())
     x = torch.randn(2, 4, 5, device=device, dtype=torch.float64)
     expected = formula(x, linear.weight, linear.bias, nn.ELU(0.5), switch)
-    oracle.assert_matches(layer(x), expected, torch.float64)
+    with backends.assert_runs(device, backends.switch_kernels([5, 3], x.dtype, device, False)):
+        oracle.assert_matches(layer(x), expected, torch.float64)
 
 
 def test_a_later_change_to_the_activation_module_does_not_reach_the_layer():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 from tests.layers.checks import MATRIX, assert_keeps_scale, assert_ordered, scrambled
 from tests.ops.switches import ACTIVATIONS, SWITCHES, formula, skip_unless_fused
 
@@ -78,9 +78,12 @@ def test_matches_the_formula_layer_by_layer(device, frozen, activation, switch):
     expected = F.linear(exact_x, first.signed_weight(), first.bias)
     for layer in switches:
         expected = formula(expected, layer.weight, layer.bias, layer.activation.name, switch)
-    actual, upstream = model(x.to(device)), torch.randn(3, 11, 2)
+    upstream = torch.randn(3, 11, 2)
+    with backends.assert_runs(device, backends.both_passes("switch")):
+        actual = model(x.to(device))
+        gradients = oracle.gradients(actual, upstream, [x, *model.parameters()])
     oracle.assert_matches(
-        [actual, *oracle.gradients(actual, upstream, [x, *model.parameters()])],
+        [actual, *gradients],
         [expected, *oracle.gradients(expected, upstream, [exact_x, *twin.parameters()])],
         torch.float32,
     )
@@ -110,10 +113,14 @@ def test_the_first_layer_is_its_documented_matrix(device, dtype, shape):
     gains = 1000 / (1 + 999 * torch.exp(-5 * twin.gain))
     free = twin.weight * 0.4 / (signs == 0).sum().clamp(min=1).double().sqrt()
     matrix = torch.where(signs == 0, free, twin.weight.abs() * signs) * gains
-    actual, expected = model.to(device)(x.to(device)), F.linear(x.double(), matrix, twin.bias)
+    expected = F.linear(x.double(), matrix, twin.bias)
     upstream = torch.randn_like(expected).to(dtype)
+    fused = not backends.is_cuda(device) or (dtype != torch.float64 and max(shape) <= 128)
+    with backends.assert_runs(device, backends.both_passes("switch") if fused else ()):
+        actual = model.to(device)(x.to(device))
+        gradients = oracle.gradients(actual, upstream, model.parameters())
     oracle.assert_matches(
-        [actual, *oracle.gradients(actual, upstream, model.parameters())],
+        [actual, *gradients],
         [expected, *oracle.gradients(expected, upstream, twin.parameters())],
         dtype,
     )

@@ -6,7 +6,7 @@ from torch import nn
 
 import monofast as mf
 from monofast.ops import backend
-from tests import oracle
+from tests import backends, oracle
 
 NAMED = {
     "identity": nn.Identity(),
@@ -52,20 +52,24 @@ def check(inputs, activation, switch, wanted=(True, True, True)):
         t if t is None else t.detach().cpu().double().requires_grad_(t.requires_grad)
         for t in inputs
     ]
-    actual, expected = (
-        mf.switch_linear(*inputs, activation, switch),
-        formula(*exact, activation, switch),
-    )
-    assert actual.dtype == dtype
-    # A result can cancel to nearly nothing, so its error is relative to one more number as well.
-    one = torch.ones(1)
-    oracle.assert_matches([actual, one], [expected, one], dtype)
-    if expected.requires_grad:
-        upstream = torch.randn(expected.shape).to(dtype)
-        found = oracle.gradients(actual, upstream, [t for t in inputs if t is not None])
-        right = oracle.gradients(expected, upstream, [t for t in exact if t is not None])
-        for a, e in zip(found, right, strict=True):
-            oracle.assert_matches([a, one], [e, one], dtype)
+    expected = formula(*exact, activation, switch)
+    upstream = torch.randn(expected.shape).to(dtype)
+
+    def results(y, tensors):
+        if not expected.requires_grad:
+            return [y]
+        return [y, *oracle.gradients(y, upstream, [t for t in tensors if t is not None])]
+
+    x, weight, _ = inputs
+    device, kernels = x.device.type, ()
+    if x.numel() and weight.numel():
+        kernels = backends.switch_kernels(weight.shape[::-1], dtype, device, expected.requires_grad)
+    with backends.assert_runs(device, kernels):
+        actual = results(mf.switch_linear(*inputs, activation, switch), inputs)
+    assert actual[0].dtype == dtype
+    # The terms are near 1 and may cancel, so a tensor may be as inexact as one term in total.
+    atol = [oracle.TOLERANCE[dtype] / max(result.numel(), 1) ** 0.5 for result in actual]
+    oracle.assert_matches(actual, results(expected, exact), dtype, atol)
 
 
 def skip_unless_fused(dtype, device, n_in, n_out):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 from tests.ops.hinges import check
 
 
@@ -28,9 +28,9 @@ def test_sources_have_their_own_margins_and_share_the_widths(device, rows):
     constraint = mf.MonotoneConstraint(model, signs, 0.0, bounds=(0, high), t=1.0, dual_lr=1.0)
     t, mu = torch.randn(3, 4), torch.rand(3, 4)
     constraint.t.copy_(t), constraint.mu.copy_(mu)
-    term = constraint(x, probes=x.view(3, rows, 5))
-    assert term.grad_fn.name() == "FusedLagrangianBackward"
-    term.backward()
+    with backends.assert_runs(device, backends.both_passes("lagrangian")):
+        term = constraint(x, probes=x.view(3, rows, 5))
+        term.backward()
 
     slopes = high[[0, 2, 2, 3]] * oracle.signed_partials(twin, x64, signs).view(3, rows, 4)
     gap = t[:, None] - slopes
@@ -53,8 +53,12 @@ def test_sources_have_their_own_margins_and_share_the_widths(device, rows):
 
 def test_a_hinge_at_its_kink_is_inactive(device):
     weight = torch.tensor([[0.5, 0.25]], device=device, requires_grad=True)
-    hinge = mf.ops.monotone_hinge(torch.ones(3, 2, device=device), [weight], None, [1, 1], t=0.5)
-    hinge.sum().backward()
+    x = torch.ones(3, 2, device=device)
+    with backends.assert_runs(
+        device, backends.network_kernels("hinge", [2, 1], x.dtype, device, 2)
+    ):
+        hinge = mf.ops.monotone_hinge(x, [weight], None, [1, 1], t=0.5)
+        hinge.sum().backward()
     assert hinge.tolist() == [0, 0.25]
     oracle.assert_matches(weight.grad, torch.tensor([[0.0, -1.0]]), torch.float32)
 

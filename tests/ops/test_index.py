@@ -6,7 +6,7 @@ import torch
 
 import monofast as mf
 from monofast.ops.index import read_index
-from tests import oracle
+from tests import backends, oracle
 
 FORMS = {
     "ints": lambda signs: signs.tolist(),
@@ -25,10 +25,12 @@ def test_few_constrained_outputs_match_autograd(device, widths, bias):
     model, x, twin, x64 = oracle.Case(widths, 20, bias=bias).build(torch.float64, device)
     signs = torch.zeros(40, 4, dtype=torch.int64)
     signs[3, 2], signs[3, 0], signs[17, 1], signs[39, 2] = 1, -1, 1, -1
-    actual, expected = mf.monotone_hinge(model, x, signs, 0.3), oracle.hinge(twin, x64, signs, 0.3)
-    upstream = torch.rand(4)
+    expected, upstream = oracle.hinge(twin, x64, signs, 0.3), torch.rand(4)
+    with backends.assert_runs(device, backends.network_kernels("hinge", widths, x.dtype, device)):
+        actual = mf.monotone_hinge(model, x, signs, 0.3)
+        gradients = oracle.gradients(actual, upstream, model.parameters())
     oracle.assert_matches(
-        [actual, *oracle.gradients(actual, upstream, model.parameters())],
+        [actual, *gradients],
         [expected, *oracle.gradients(expected, upstream, twin.parameters())],
         torch.float64,
     )

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 
 
 def check(case, dtype, device, wants_x=True, frozen=None):
@@ -12,16 +12,17 @@ def check(case, dtype, device, wants_x=True, frozen=None):
     if frozen is not None and len(case.widths) > 2:
         for network in (model, twin):
             network[2 * (frozen % (len(case.widths) - 1))].requires_grad_(False)
-    actual, expected = model(x.requires_grad_(wants_x)), twin(x64.requires_grad_(wants_x))
-    assert actual.dtype == dtype
-    # An output can cancel to nearly nothing, so its error is relative to the input as well.
-    oracle.assert_matches([actual, x[:, 0]], [expected, x64[:, 0]], dtype)
-    upstream = torch.randn(expected.shape).to(dtype)
-    oracle.assert_matches(
-        oracle.gradients(actual, upstream, [x, *model.parameters()]),
-        oracle.gradients(expected, upstream, [x64, *twin.parameters()]),
-        dtype,
-    )
+    upstream = torch.randn(len(x), case.widths[-1]).to(dtype)
+
+    def results(network, rows, upstream):
+        y = network(rows.requires_grad_(wants_x))
+        return [y, *oracle.gradients(y, upstream, [rows, *network.parameters()])]
+
+    with backends.assert_runs(device, backends.network_kernels("mlp", case.widths, dtype, device)):
+        actual = results(model, x, upstream)
+    assert actual[0].dtype == dtype
+    terms = results(oracle.SquaredTerms(twin, x64), x64.square(), upstream.double().square())
+    oracle.assert_matches(actual, results(twin, x64, upstream), dtype, oracle.atol(terms, dtype))
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
@@ -59,7 +60,8 @@ def test_every_half_precision_value_rounds_as_in_pytorch(device, dtype):
     for factor in (1.0, 1.5, 0.3):
         weight = torch.tensor([[factor]], dtype=dtype, device=device)
         expected = (x.float() * weight.float()).to(dtype)
-        actual = mf.ops.fused_mlp(x, [weight])
+        with backends.assert_runs(device, {"mlp_forward"}):
+            actual = mf.ops.fused_mlp(x, [weight])
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 
 SIGNS = [[1, 0, -1], [0, 1, 0]]
 OPS = {
@@ -39,10 +39,17 @@ def negated(tensor):
 def test_every_input_and_the_upstream_gradient_keep_their_sign(device, name):
     exact = [torch.randn(shape, dtype=torch.float64) for shape in [(5, 3), (4, 3), (4,), (2, 4)]]
     inputs = [negated(tensor.to(device)).requires_grad_() for tensor in exact]
-    actual, expected = OPS[name](*inputs), twin(name, *[t.requires_grad_() for t in exact])
+    expected = twin(name, *[t.requires_grad_() for t in exact])
     upstream = torch.randn(expected.shape, dtype=torch.float64)
+    if name == "switch":
+        kernels = backends.switch_kernels([3, 4], torch.float64, device)
+    else:
+        kernels = backends.network_kernels(name, [3, 4, 2], torch.float64, device)
+    with backends.assert_runs(device, kernels):
+        actual = OPS[name](*inputs)
+        gradients = oracle.gradients(actual, negated(upstream.to(device)), inputs)
     oracle.assert_matches(
-        [actual, *oracle.gradients(actual, negated(upstream.to(device)), inputs)],
+        [actual, *gradients],
         [expected, *oracle.gradients(expected, upstream, exact)],
         torch.float64,
     )

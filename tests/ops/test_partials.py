@@ -4,28 +4,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 
 
 def check(case, dtype, device, features):
     model, x, twin, x64 = case.build(dtype, device)
-    actual = mf.input_partials(model, x, features)
-    expected = oracle.partials(twin, x64)[..., features]
-    assert actual.dtype == dtype
-    # Tensor cores round after every layer, so a lone partial that cancels is only as exact as a
-    # typical one, which is near 1.
-    typical = [torch.ones(1)] if dtype.itemsize == 2 else []
-    oracle.assert_matches([actual, *typical], [expected, *typical], dtype)
-
     # A third of the rows have no gradient, so the kernel packs the others.
-    upstream = (torch.randn(expected.shape) * (torch.arange(len(x)) % 3 != 1)[:, None, None]).to(
-        dtype
-    )
-    oracle.assert_matches(
-        oracle.gradients(actual, upstream, model.parameters()),
-        oracle.gradients(expected, upstream, twin.parameters()),
-        dtype,
-    )
+    has_gradient = (torch.arange(len(x)) % 3 != 1)[:, None, None]
+    upstream = (torch.randn(len(x), case.widths[-1], len(features)) * has_gradient).to(dtype)
+
+    def results(partials, network, upstream):
+        return [partials, *oracle.gradients(partials, upstream, network.parameters())]
+
+    kernels = backends.network_kernels("partials", case.widths, dtype, device, len(set(features)))
+    with backends.assert_runs(device, kernels):
+        actual = results(mf.input_partials(model, x, features), model, upstream)
+    assert actual[0].dtype == dtype
+    expected = results(oracle.partials(twin, x64)[..., features], twin, upstream)
+    squared = oracle.SquaredTerms(twin, x64)
+    terms = results(squared.partials()[..., features], squared, upstream.double().square())
+    oracle.assert_matches(actual, expected, dtype, oracle.atol(terms, dtype))
 
 
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
@@ -45,7 +43,8 @@ def test_large_shapes_in_every_feature(device, dtype, case, threads):
 def test_biases_and_x_get_zeros_and_frozen_layers_nothing(device):
     model, x, twin, x64 = oracle.Case([5, 9, 7, 2], 11).build(torch.float32, device)
     model[2].requires_grad_(False)
-    mf.input_partials(model, x.requires_grad_()).square().sum().backward()
+    with backends.assert_runs(device, backends.both_passes("partials")):
+        mf.input_partials(model, x.requires_grad_()).square().sum().backward()
     oracle.partials(twin, x64).square().sum().backward()
     assert model[2].weight.grad is None
     for tensor in (x, model[0].bias, model[4].bias):
@@ -54,7 +53,7 @@ def test_biases_and_x_get_zeros_and_frozen_layers_nothing(device):
         oracle.assert_matches(model[index].weight.grad, twin[index].weight.grad, torch.float32)
 
 
-def test_relu_has_slope_zero_at_zero(device):
+def test_relu_has_derivative_zero_at_zero(device):
     weights = [torch.ones(1, 1, device=device)] * 2
     x = torch.tensor([[-1.0], [0.0], [1.0]], device=device)
     assert mf.ops.input_partials(x, weights).flatten().tolist() == [0, 0, 1]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import monofast as mf
 from monofast.ops.backend.cpu import CpuEngine
-from tests import oracle
+from tests import backends, oracle
 from tests.ops import hinges
 
 
@@ -22,7 +22,7 @@ def no_kernels():
 @pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)
 @given(case=oracle.cases())
 def test_the_hinge_matches_autograd(dtype, case):
-    hinges.check(case, dtype, "cpu", 0.5)
+    hinges.check(case, dtype, "cpu", 0.5, fused=False)
 
 
 @given(case=oracle.cases(), data=st.data())
@@ -32,11 +32,12 @@ def test_the_partials_match_autograd(case, data):
     features = data.draw(
         st.none() | st.permutations(every) | st.lists(st.sampled_from(every), min_size=1)
     )
-    actual = mf.input_partials(model, x.requires_grad_(), features)
     expected = oracle.partials(twin, x64.requires_grad_())[..., features or slice(None)]
     upstream = torch.randn(expected.shape, dtype=torch.float64)
-    # Without `materialize_grads`, so that `x` and the biases must get zeros and not None.
-    found = torch.autograd.grad(actual, [x, *model.parameters()], upstream)
+    with backends.assert_runs("cpu", ()):
+        actual = mf.input_partials(model, x.requires_grad_(), features)
+        # Without `materialize_grads`, so that `x` and the biases must get zeros and not None.
+        found = torch.autograd.grad(actual, [x, *model.parameters()], upstream)
     right = oracle.gradients(expected, upstream, [x64, *twin.parameters()])
     oracle.assert_matches([actual, *found], [expected, *right], torch.float64)
     with torch.no_grad():

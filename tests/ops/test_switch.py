@@ -7,7 +7,7 @@ from torch import nn
 
 import monofast as mf
 from monofast.network.activations import make_activation
-from tests import oracle
+from tests import backends, oracle
 from tests.ops.switches import (
     ACTIVATIONS,
     NAMED,
@@ -66,9 +66,9 @@ def test_activations_are_accurate_at_every_scale(device, dtype, activation):
     # An exponential magnifies the rounding of its argument by that argument's size.
     allowed = eps * (6 + 3 * exact.abs().clamp(max=1000)) * expected.abs() + 4 * tiny
     assert ((actual.cpu() - expected).abs() <= allowed).all()
-    slopes = torch.autograd.grad(actual.sum(), x)[0].cpu().double()
+    derivative = torch.autograd.grad(actual.sum(), x)[0].cpu().double()
     torch.testing.assert_close(
-        slopes, torch.autograd.grad(expected.sum(), exact)[0], rtol=0, atol=4 * eps
+        derivative, torch.autograd.grad(expected.sum(), exact)[0], rtol=0, atol=4 * eps
     )
 
 
@@ -174,11 +174,12 @@ def test_strided_batched_and_empty_tensors(device, switch):
 
 def test_autocast_runs_in_its_dtype_and_keeps_the_gradients_in_theirs(device):
     inputs = [t.requires_grad_() for t in layer(20, 9, 7, torch.float32, device)]
-    with torch.autocast(inputs[0].device.type, torch.bfloat16):
-        y = mf.switch_linear(*inputs)
-    assert y.dtype is torch.bfloat16
     expected, upstream = formula(*inputs, "relu", "input"), torch.ones(20, 7)
-    found = oracle.gradients(y, upstream, inputs)
+    with backends.assert_runs(device, backends.both_passes("switch")):
+        with torch.autocast(device, torch.bfloat16):
+            y = mf.switch_linear(*inputs)
+        found = oracle.gradients(y, upstream, inputs)
+    assert y.dtype is torch.bfloat16
     assert {gradient.dtype for gradient in found} == {torch.float32}
     oracle.assert_matches(
         [y, *found], [expected, *oracle.gradients(expected, upstream, inputs)], torch.bfloat16
