@@ -14,7 +14,8 @@ from monofast.layers.record import decode, encode
 from monofast.layers.switch_layer import SwitchLayer, blank_like
 from monofast.layers.switch_linear import SwitchLinear
 from monofast.network import capture, guards
-from monofast.network.graph import Layer, Network, SignedColumns
+from monofast.network.activations import IDENTITY, Activation
+from monofast.network.graph import Network, SignedColumns
 from monofast.ops.mlp.forward import network_output
 from monofast.ops.switch import stack
 from monofast.ops.switch.reference import signed_weight
@@ -38,7 +39,7 @@ class SignedLinear(SwitchLayer):
     state dict records `feature_names`, and does not load into a layer that has other names.
     """
 
-    _names: tuple[str, ...] = ()  # also for a layer that was pickled without them
+    feature_names: tuple[str, ...] = ()  # also for a layer that was pickled without them
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class SignedLinear(SwitchLayer):
     ) -> None:
         super().__init__()
         if feature_names is not None:
-            self._names = tuple(map(str, feature_names))
+            self.feature_names = tuple(map(str, feature_names))
         self.in_features, self.out_features = len(signs), out_features
         free_scale = _MOST_SCALE * _FREE_SCALE / max(signs.count(0), 1) ** 0.5
         self._columns = SignedColumns(
@@ -84,28 +85,28 @@ class SignedLinear(SwitchLayer):
         }
 
     def _digest(self) -> str:
-        if not self._names:
+        if not self.feature_names:
             return ""
-        return hashlib.sha256(json.dumps(self._names).encode()).hexdigest()[:32]
+        return hashlib.sha256(json.dumps(self.feature_names).encode()).hexdigest()[:32]
 
     def _record(self) -> np.ndarray:
         return encode(self._digest())
 
     def _conflict(self, saved: np.ndarray) -> str | None:
-        if not self._names or decode(saved) in ("", self._digest()):
+        if not self.feature_names or decode(saved) in ("", self._digest()):
             return None
-        return f"was saved with feature_names other than {[*self._names]}, or in another order"
+        return f"was saved with feature_names other than {[*self.feature_names]}, or in another order"
 
     def signed_weight(self) -> Tensor:
         """The matrix that multiplies the input."""
         return signed_weight(self.weight, self.gain, self._columns)
 
     def forward(self, input: Tensor) -> Tensor:
-        network = Network([Layer(self.signed_weight(), self.bias)])
+        network = Network([self.signed_weight(), self.bias], [IDENTITY])
         return network_output(network, input, at_any_size=True)
 
-    def as_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
-        return Layer(weight, bias, module=self, columns=self._columns, log_scale=self.gain)
+    def formula(self) -> tuple[Activation, None, tuple[SignedColumns, Tensor]]:
+        return IDENTITY, None, (self._columns, self.gain)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -125,6 +126,6 @@ class Tower(nn.Sequential):
     def _as_one_op(self, input: Tensor) -> Tensor | None:
         """Returns None if the layers must be called: one is hooked or wrapped, or has no kernel."""
         network, _, reason = capture.match_layers([*self], _STACKABLE, False)
-        if reason is not None or not network.layers or guards.has_global_hooks():
+        if reason is not None or guards.has_global_hooks():
             return None
         return stack.run_if_supported(network, input)

@@ -17,7 +17,7 @@ def lagrangian_term(
 ) -> tuple[Tensor, Tensor]:
     """Returns the weight of each hinge, and the term."""
     mu, first, t = multipliers
-    limit = (mu * rule.full_force / active).maximum(rule.safe_mu * first)
+    limit = (mu * rule.full_force / active).maximum(first)
     weights = torch.where((first > 0) & (active > rule.full_force), mu.minimum(limit), mu)
     return weights.contiguous(), (weights * (hinge - alpha * t)).sum()
 
@@ -102,8 +102,8 @@ def dual_step(
     accumulator.data[at.sums :] = -torch.inf
 
 
-def _factor(rule: DefaultRule, violating: Tensor, goal: float) -> Tensor:
-    return (rule.rate * (violating.clamp(max=rule.most_violating) - goal)).exp()
+def _factor(rule: DefaultRule, violating: Tensor) -> Tensor:
+    return (rule.rate * (violating.clamp(max=rule.most_violating) - rule.goal)).exp()
 
 
 def _next_mu(
@@ -118,7 +118,8 @@ def _next_mu(
     mu, first = state.mu, state.first_mu
     balanced = rule.first_mu * loss_scale / centre.hypot(spread)
     initial = mu.where(mu > 0, balanced.where((balanced > 0) & (balanced < 1e30), spread))
-    moved = mu * _factor(rule, violating, rule.mu_goal)
+    damped = violating.clamp(max=rule.most_violating_at_high_mu)
+    moved = mu * _factor(rule, damped.where(mu > rule.high_mu * first, violating))
     moved = moved.clamp(rule.least_mu * first, rule.most_mu * first)
     return moved.where(first > 0, initial), first.where(first > 0, initial)
 
@@ -126,7 +127,7 @@ def _next_mu(
 def _next_t(
     t: Tensor, rule: DefaultRule, violating: Tensor, old_spread: Tensor, spread: Tensor
 ) -> Tensor:
-    moved = t / old_spread * _factor(rule, violating, rule.t_goal)
+    moved = t / old_spread * _factor(rule, violating)
     relative = moved.clamp(rule.least_t, rule.most_t).where(old_spread > 0, rule.least_t)
     return relative * spread.clamp(min=rule.least_spread)
 

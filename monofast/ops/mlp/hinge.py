@@ -28,7 +28,29 @@ def monotone_hinge(
     *,
     slopes: float | Sequence[float] = 0.0,
 ) -> Tensor:
-    """`monofast.monotone_hinge` on raw weights; `slopes` are the hidden activations' leaks."""
+    """Computes `monofast.monotone_hinge` of the MLP that has these weights.
+
+    Args:
+        x: The input, `[..., features]`.
+        weights: The `[out, in]` matrix of each layer.
+        biases: A vector or None for each layer, or None for all.
+        monotone: The sign of each feature.
+        t: The margin: a number, or one value per constraint.
+        slopes: The negative slope of the hidden activations, as one number or one per hidden
+            layer. 0 is ReLU, and 1 is no activation.
+
+    Returns:
+        The mean hinge of each constraint.
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or the dtypes differ.
+        ValueError: If the shapes or the devices do not fit each other.
+
+    Example:
+        >>> weights = [torch.randn(8, 4), torch.randn(1, 8)]
+        >>> mf.ops.monotone_hinge(torch.rand(5, 4), weights, None, {0: +1, 3: -1}).shape
+        torch.Size([2])
+    """
     return network_hinge(Network.of_arguments(weights, biases, slopes), x, monotone, t)
 
 
@@ -44,7 +66,7 @@ def network_hinge(
     index, network, widths = read_index(monotone, x, widths, feature_names).narrowed(
         network, widths
     )
-    t, parameters, activations = read_margin(t, index), network.parameters(), network.activations()
+    t, parameters, activations = read_margin(t, index), network.parameters, network.activations
     count, load = index.n_features, (x.shape[0], activations)
     if count and backend.select_backend("hinge_forward", x, [t, *parameters], widths, count, load):
         size = 0
@@ -56,7 +78,8 @@ def network_hinge(
             size,
             t.requires_grad,
             t,
-            *backend.distinct([x, *parameters]),
+            x,
+            *parameters,
         )
     return _by_reference(network, x, index, t)
 
@@ -67,12 +90,12 @@ def _by_reference(network: Network, x: Tensor, index: ConstraintIndex, t: Tensor
 
 
 def read_margin(t: Margin, index: ConstraintIndex) -> Tensor:
-    """The argument `t` as one value per constraint."""
+    """Returns the argument `t` as one value per constraint."""
     signs = index.signs
     if isinstance(t, (int, float)):
         if not -math.inf < t < math.inf:
             raise ValueError(f"t must be finite, got {t}")
-        # Looking a value up beats filling a few, but a new one would cost a copy to a device.
+        # A cached tensor is quicker than a new one, but on a GPU each new `t` would cost a copy.
         if signs.is_cpu and index.n_constraints <= _FEW_MARGINS:
             return backend.constant((t,) * index.n_constraints, signs.dtype, signs.device)
         return torch.full_like(signs, t)
@@ -169,9 +192,7 @@ class Hinge(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def mean(t: Tensor, x: Tensor, *parameters: Tensor) -> Tensor:
-                return _by_reference(
-                    Network.of_parameters(parameters, ctx.encoded.activations), x, index, t
-                )
+                return _by_reference(Network(parameters, ctx.encoded.activations), x, index, t)
 
             grads = backend.reference_gradients(mean, inputs, ctx.needs_input_grad[4:], upstream)
             return None, None, None, None, *grads
