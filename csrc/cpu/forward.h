@@ -23,7 +23,8 @@ inline int64_t pass_cost(const Network& network) {
          kCopyCost * (int64_t{network.inputs()} + network.outputs() + kPerRow);
 }
 
-// Rows that go through all layers together: whole blocks, and no more than `rows` need.
+// The number of rows that go through all layers together: whole blocks, and no more of them than
+// `rows` needs.
 template <class Layout>
 int tile_rows(const Network& network, int64_t rows) {
   return static_cast<int>(
@@ -34,7 +35,7 @@ int tile_rows(const Network& network, int64_t rows) {
 template <class Layout>
 class Gates {
  public:
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
 
   // A product with a weight that is not finite must not skip zeros: PyTorch would give NaN.
   Gates(Arena& arena, const Network& network, bool may_skip_zeros, int capacity)
@@ -74,7 +75,7 @@ class Gates {
 // The weights and biases as operands, prepared once per call and shared by all threads.
 template <class Layout>
 struct PackedNetwork {
-  using T = typename Layout::Real;
+  using T = typename Layout::Acc;
   const Network& network;
   typename Layout::Weights* weights;
   Matrix<T>* biases;

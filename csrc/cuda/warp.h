@@ -20,8 +20,9 @@ MONOFAST_DEVICE int warp_count() { return blockDim.x / kWarp; }
 // loops on the result use scalar registers and carry no code for divergence.
 MONOFAST_DEVICE int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
 
-// A thread's place, for the addresses of one product. Derived from threadIdx, those of every
-// product would be computed at the kernel's start, and held in registers that the sums need.
+// A thread's indices, read afresh for the addresses of one product. With plain threadIdx, the
+// compiler would compute every product's addresses at the start of the kernel, and hold them in
+// registers that the sums need.
 class Lane {
  public:
   MONOFAST_DEVICE Lane() : thread_(ptx::thread_index_here()) {}
@@ -52,13 +53,13 @@ MONOFAST_DEVICE T warp_sum(T value) {
   return warp_reduce<kFirst>(value, [](T a, T b) { return a + b; });
 }
 
-// The sum over the block, in every thread. `slots` is shared memory for one value per warp.
+// The sum over the block, in every thread. `per_warp` is shared memory for one value per warp.
 template <class T>
-MONOFAST_DEVICE T block_sum(T value, T* slots) {
+MONOFAST_DEVICE T block_sum(T value, T* per_warp) {
   value = warp_sum(value);
-  if (lane_index() == 0) slots[warp_index()] = value;
+  if (lane_index() == 0) per_warp[warp_index()] = value;
   __syncthreads();
-  value = lane_index() < warp_count() ? slots[lane_index()] : T{0};
+  value = lane_index() < warp_count() ? per_warp[lane_index()] : T{0};
   __syncthreads();
   return warp_sum(value);
 }

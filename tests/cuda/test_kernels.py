@@ -5,18 +5,18 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 from tests.cuda import exact
 from tests.cuda.training import Trainer, assert_same_training
 
-# Widths, rows, features and slope. Each reaches a different plan or path.
+# Widths, rows, features and negative slope. Each reaches a different plan or path.
 PROBLEMS = {
     "several tall tiles per block": ([7, 24, 17, 1], 2500, [0, 6], 0.0),
     "from the features": ([8, 50, 33, 20], 150, [5, 2], -1.0),
     "squares of gradients, odd blocks": ([16, 100, 128, 2], 270, [1, 3, 15], 0.0),
     "widest hidden layers": ([9, 256, 200, 1], 70, [8], 0.0),
     "wide inputs, all constrained": ([276, 32, 16, 1], 100, list(range(276)), 0.0),
-    "more than a block of sources": ([20, 40, 18], 33, list(range(19)), 0.0),
+    "more than a block of starts": ([20, 40, 18], 33, list(range(19)), 0.0),
 }
 
 
@@ -67,7 +67,8 @@ def test_float16_keeps_tiny_and_huge_seeds(device, upstream, rows, scale):
         parameter.data *= scale
     signs, t = [[1, 0, -1, 0]], 1e4
     seeds = torch.full((2,), upstream)
-    actual = oracle.gradients(mf.monotone_hinge(model, x, signs, t), seeds, model.parameters())
+    with backends.assert_runs(device, backends.both_passes("hinge")):
+        actual = oracle.gradients(mf.monotone_hinge(model, x, signs, t), seeds, model.parameters())
     expected = oracle.gradients(oracle.hinge(twin, x64, signs, t), seeds, twin.parameters())
     oracle.assert_matches(actual, expected, torch.float16)
 
@@ -99,8 +100,6 @@ def test_tensors_at_any_alignment(device, dtype):
 )
 def test_what_does_not_fit_gets_the_closed_form(device, widths, dtype, fused):
     model, x, twin, x64 = oracle.Case(list(widths), 5).build(dtype, device)
-    assert (
-        mf.ops.backend.select_backend("partials_forward", x, (), widths, 1) is not None
-    ) == fused
-    partials = mf.input_partials(model, x, [0])
+    with backends.assert_runs(device, {"partials_forward"} if fused else ()):
+        partials = mf.input_partials(model, x, [0])
     oracle.assert_matches(partials, oracle.partials(twin, x64)[..., :1], dtype)
