@@ -8,26 +8,8 @@ from torch import nn
 
 import monofast as mf
 from tests import oracle
-
-
-class Spy(nn.Module):
-    """A linear model that keeps the rows it was last called on."""
-
-    def __init__(self, features):
-        super().__init__()
-        self.linear = nn.Linear(features, 1)
-
-    def forward(self, x):
-        self.seen = x.detach().cpu()
-        return self.linear(x)
-
-
-def snapshot(constraint):
-    return copy.deepcopy(constraint.state_dict())
-
-
-def same_state(first, second):
-    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+from tests.spy import Spy
+from tests.training.states import same_state, snapshot
 
 
 def train_step(constraint, x, **arguments):

@@ -8,7 +8,7 @@ from torch import nn
 
 import monofast as mf
 from tests import oracle
-from tests.training.test_constraint import same_state, snapshot
+from tests.training.states import same_state, snapshot
 
 
 def two_slopes(device):
