@@ -40,12 +40,19 @@ def _has(owner: object, *names: str) -> bool:
 in_func_transform = _find("torch._C:_are_functorch_transforms_active", lambda: False)
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 0)
 has_storage = _find("torch._C:_has_storage", lambda _: False)
-_HAS_AD_LEVEL = _has(forward_ad, "_current_level")
-SEES_TRANSFORMS = not MISSING
+SEES_TRANSFORMS = _has(forward_ad, "_current_level") and not MISSING
+_is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)  # asked twice in every op
 
 
-def in_forward_ad() -> bool:
-    return _HAS_AD_LEVEL and forward_ad._current_level >= 0
+def in_eager_transform() -> bool:
+    """Whether eager code runs under `torch.func`, a dispatch mode, forward-mode AD or a tracer."""
+    return (
+        not SEES_TRANSFORMS
+        or in_func_transform()
+        or count_dispatch_modes() > 0
+        or forward_ad._current_level >= 0
+        or _is_tracing()
+    )
 
 
 _HAS_EXPORT_FLAG = _has(torch.compiler, "_is_exporting_flag")

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.compiler import is_compiling
 
 from monofast import _compat
@@ -65,8 +66,14 @@ def _by_grad(
     layers: Sequence[Any], x: Tensor, wanted: Wanted, create_graph: bool
 ) -> tuple[Tensor, Tensor]:
     x = x.clone() if x.is_inference() else x
-    x = x if x.requires_grad else x.detach().requires_grad_()
-    value = x.clone()  # The first layer may work in place.
+    first, columns = layers[0], None
+    if len(layers) > 1 and type(first) is nn.Linear and _is_trained(first.weight):
+        # The sweeps stop short of the first layer, of which they need only the wanted columns.
+        value, layers = first(x), layers[1:]
+        columns = first.weight.index_select(1, wanted.features)
+    else:  # A copy, since the first layer may work in place.
+        value = (x if x.requires_grad else x.detach().requires_grad_()).clone()
+    end = get_gradient_edge(value)
     for layer in layers:
         value = layer(value)
     y = check_output(value, x.shape[0])
@@ -77,15 +84,19 @@ def _by_grad(
         )
 
     def pull_back(direction: Tensor) -> Tensor:
-        (grad,) = torch.autograd.grad(y, x, direction, True, create_graph, allow_unused=True)
+        (grad,) = torch.autograd.grad(y, end, direction, True, create_graph, allow_unused=True)
         if grad is None:
             raise ValueError(
                 "The model's output does not depend differentiably on its input. If the features "
                 "pass through embeddings or comparisons, use MonotoneConstraint."
             )
-        return wanted.select(grad)
+        return wanted.select(grad) if columns is None else grad.mm(columns)
 
     return _assemble(pull_back, y, wanted.outputs)
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.requires_grad
 
 
 def _by_vjp(layers: Sequence[Any], x: Tensor, wanted: Wanted) -> tuple[Tensor, Tensor]:

@@ -177,6 +177,9 @@ def make_activation(name: str, *settings: Any) -> Activation:
 
 DEFAULTS = {name: make_activation(name) for name in KINDS}
 IDENTITY, RELU = DEFAULTS["identity"], DEFAULTS["relu"]
+WITHOUT_SETTINGS = {
+    kind.module: DEFAULTS[name] for name, kind in KINDS.items() if not kind.settings
+}
 
 
 def leaky_relu(negative_slope: float) -> Activation:

@@ -12,7 +12,13 @@ from torch import Tensor, nn
 
 from monofast import _compat
 from monofast.distributed import fsdp
-from monofast.network.activations import IDENTITY, KINDS, NAME_OF_MODULE, activation_of
+from monofast.network.activations import (
+    IDENTITY,
+    KINDS,
+    NAME_OF_MODULE,
+    WITHOUT_SETTINGS,
+    activation_of,
+)
 from monofast.network.graph import Network
 from monofast.network.guards import has_global_hooks, remember_forward, why_not_plain
 
@@ -86,7 +92,9 @@ def match_layers(
         if reason:
             break
         if module_type in NAME_OF_MODULE:
-            both = activations[-1].then(activation_of(module))
+            own_activation = WITHOUT_SETTINGS.get(module_type) or activation_of(module)
+            before = activations[-1]
+            both = own_activation if before is IDENTITY else before.then(own_activation)
             if both is None or (switches and switches[-1]):
                 reason = "follows another activation, with which it cannot be merged"
                 break

@@ -1,5 +1,6 @@
 """Checks that calling a module does what its type says, and nothing else."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,5 @@ def why_not_plain(module: nn.Module) -> str | None:
     return None
 
 
-def has_global_hooks() -> bool:
-    """Whether a hook is registered for all modules, other than the one that looks for DDP."""
-    return _compat.has_global_hooks(ddp.note_wrapper)
+has_global_hooks = functools.partial(_compat.has_global_hooks, ddp.note_wrapper)
+"""Whether a hook is registered for all modules, other than the one that looks for DDP."""

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from monofast import _compat
-from monofast.ops.backend.tracing import is_transformed
 
 
 class _NoContext:
@@ -38,7 +37,9 @@ def backward_needs_reference(upstream: Tensor) -> bool:
     """Whether a backward pass is itself differentiated (`create_graph=True`) or batched."""
     if is_dynamo_compiling():
         return False
-    return torch.is_grad_enabled() or not _compat.has_storage(upstream) or is_transformed()
+    return (
+        torch.is_grad_enabled() or not _compat.has_storage(upstream) or _compat.in_eager_transform()
+    )
 
 
 def reference_gradients(

@@ -6,23 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from monofast import _compat
 
 
 def is_transformed() -> bool:
     """Whether something must see each op: an export, a tracer, `torch.func` or forward-mode AD."""
-    if _compat.in_func_transform() or not _compat.SEES_TRANSFORMS:
-        return True
-    if is_compiling():
-        return _compat.is_exporting()
-    return _compat.count_dispatch_modes() > 0 or _compat.in_forward_ad() or torch.jit.is_tracing()
+    if not is_dynamo_compiling():
+        return _compat.in_eager_transform()
+    return _compat.is_exporting() or _compat.in_func_transform() or not _compat.SEES_TRANSFORMS
 
 
 def is_traced() -> bool:
     """Whether a new tensor may be a stand-in, which must not outlive the call."""
-    return is_compiling() or is_transformed()
+    return is_dynamo_compiling() or _compat.in_eager_transform()
 
 
 def specialized(values: Sequence[Any]) -> Any:
@@ -31,7 +29,7 @@ def specialized(values: Sequence[Any]) -> Any:
     Settings need this before they enter an autograd Function, since Dynamo fails on a symbol that
     it first meets inside one Function and then inside another.
     """
-    if not is_compiling():
+    if not is_dynamo_compiling():
         return values
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # it imports SymPy
 
