@@ -27,7 +27,9 @@ torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 if "PYTEST_XDIST_WORKER" in os.environ:  # teams that spin against each other are slower than one
     torch.set_num_threads(1)
 
-TARGETS = [*native.instruction_sets(), *(["cuda"] if torch.cuda.is_available() else [])]
+TARGETS = ["pytorch"] if native is None else native.instruction_sets()
+if torch.cuda.is_available():
+    TARGETS.append("cuda")
 if emulator.ACTIVE:
     TARGETS = ["emulated"]
 
@@ -37,9 +39,10 @@ def device(request):
     """Runs a test on every instruction set of this processor, and on the GPU if there is one.
 
     tests/cuda/test_emulated.py runs it once more, with the CUDA kernels in place of the CPU's.
+    Where monofast was installed without its kernels, the test runs on PyTorch's ops.
     """
-    if request.param == "cuda":
-        yield "cuda"
+    if request.param in ("cuda", "pytorch"):
+        yield "cuda" if request.param == "cuda" else "cpu"
         return
     if request.param == "emulated":
         with emulator.installed():
@@ -80,7 +83,10 @@ def pytest_collection_modifyitems(items):
         target = item.callspec.params.get("device") if hasattr(item, "callspec") else None
         if target in ("cuda", "emulated"):
             item.add_marker("cuda")
+        if native is None and item.get_closest_marker("kernels"):
+            item.add_marker(pytest.mark.skip("monofast was installed without its kernels"))
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: runs the CUDA kernels, on a GPU or emulated")
+    config.addinivalue_line("markers", "kernels: skips if monofast has no native kernels")

@@ -3,6 +3,7 @@
 
 #include "binding/kernels.h"
 #include "binding/signs.h"
+#include "binding/source_hash.h"
 #include "cpu/dispatch.h"
 #include "cpu/interrupt.h"
 
@@ -23,6 +24,7 @@ void run_signal_handlers() {
 
 PYBIND11_MODULE(_cpu, module) {
   using namespace monofast;
+  module.attr("SOURCE_HASH") = binding::source_hash();
   binding::bind_kernels(module);
   main_thread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();

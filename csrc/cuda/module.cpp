@@ -1,11 +1,13 @@
 // monofast._cuda: the jobs on an NVIDIA GPU.
 #include "binding/kernels.h"
+#include "binding/source_hash.h"
 #include "cuda/fits.h"
 
 namespace py = pybind11;
 using namespace monofast;
 
 PYBIND11_MODULE(_cuda, module) {
+  module.attr("SOURCE_HASH") = binding::source_hash();
   binding::bind_kernels(module);
   binding::bind_switch_stage(module);
 

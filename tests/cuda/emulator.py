@@ -12,6 +12,7 @@ import sysconfig
 from pathlib import Path
 from unittest import mock
 
+from monofast import _native
 from monofast.ops import backend
 from monofast.ops.backend.cuda import CudaEngine
 
@@ -32,9 +33,12 @@ def build():
     import ninja.ninja_syntax
     import pybind11
 
+    from native_build import steps
+
     python = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
     kernels = ["-x", "c++", "-O1", "-g1", *SANITIZERS]
     sources = {KERNELS / "module.cpp": [*python, "-fvisibility=hidden"]}
+    sources[steps.HASH_SOURCE] = [steps.hash_flag()]
     sources |= dict.fromkeys([*KERNELS.glob("*.cu"), SHIM / "planted.cu"], kernels)
     sources |= {path: ["-O3", "-fno-semantic-interposition"] for path in SHIM.glob("*.cpp")}
     lines = [
@@ -82,7 +86,7 @@ class EmulatedEngine(CudaEngine):
         spec = importlib.util.spec_from_file_location("_cuda", LIBRARY)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        return module
+        return _native.checked(module)
 
     def stream(self, device):
         return STREAM

@@ -23,6 +23,7 @@ def build():
         "CXXFLAGS": f"-O0 -g1 {sanitizers}",
         "LDFLAGS": sanitizers,
         "MONOFAST_BUILD_CUDA": "0",
+        "MONOFAST_BUILD_NATIVE": "1",
     }
     command = [sys.executable, "setup.py", "-q", "build_ext", "-b", FOLDER, "-t", FOLDER]
     subprocess.run(command, cwd=ROOT, env=environment, check=True)

@@ -1,14 +1,13 @@
 """The CUDA kernels, where they were built and the card can run them."""
 
 import functools
-import importlib
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from monofast import _compat
+from monofast import _compat, _native
 from monofast.ops.backend.engine import Context, Engine
 from monofast.ops.backend.tracing import specialized
 
@@ -22,7 +21,7 @@ class CudaEngine(Engine):
 
     @functools.cached_property
     def module(self) -> Any:
-        return importlib.import_module("monofast._cuda")
+        return _native.load("_cuda")
 
     def context(self, like: Tensor) -> Context:
         device = like.get_device()
@@ -53,6 +52,8 @@ class CudaEngine(Engine):
         """Whether the kernels can run there; warns if not."""
         try:
             problem = self.module.unusable(device)
+        except _native.StaleBinaryError:
+            raise
         except ImportError as error:
             problem = f"they were not built ({error})"
         if problem:
