@@ -71,7 +71,11 @@ def _random_bits(key: Tensor, index: Tensor) -> Tensor:
 
 def _call_key(x: Tensor, counter: Tensor) -> Tensor:
     """Hashes the seed, the step, and the first and the last row of the batch."""
-    first, last = torch.stack([x[0], x[-1]]).float().view(torch.int32).long() & _WORD
+    ends = torch.stack([x[0], x[-1]])
+    bits = ends.float().view(torch.int32)
+    if x.dtype is torch.float16:  # the kernels keep the payload of a NaN, and torch may not
+        bits = torch.where(ends.isnan(), ends.view(torch.int16).int() << 13 | 0x7F800000, bits)
+    first, last = bits.long() & _WORD
     columns = torch.arange(x.shape[1], device=x.device)
     key = _mix(_random_bits(first, columns) ^ last).sum() & _WORD
     for word in counter:
