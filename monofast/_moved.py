@@ -45,3 +45,6 @@ def install() -> None:
     for path, successor in MOVED.items():
         module, _, name = path.rpartition(".")
         setattr(sys.modules.setdefault(module, ModuleType(module)), name, successor)
+        # If the unpickler is what imports monofast, it goes on to import this package.
+        package = module.rpartition(".")[0]
+        sys.modules.setdefault(package, ModuleType(package))
