@@ -137,8 +137,19 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters if _SEES_MEMBERS else dict(module.named_parameters(recurse=False))
 
 
+class _BufferTable(dict[str, Any]):
+    """A copy of a module's buffers that, like the original, passes assignments on."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module.named_buffers(recurse=False))
+        self.module = module
+
+    def __setitem__(self, name: str, buffer: Any) -> None:
+        setattr(self.module, name, buffer)
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers if _SEES_MEMBERS else dict(module.named_buffers(recurse=False))
+    return module._buffers if _SEES_MEMBERS else _BufferTable(module)
 
 
 def submodules(module: nn.Module) -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 import math
 from os import PathLike
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from monofast.auditing.report import AuditReport
+if TYPE_CHECKING:
+    from monofast.auditing.report import AuditReport
 
 try:
     from matplotlib import pyplot
@@ -19,7 +21,7 @@ from matplotlib.lines import Line2D
 ROW, WRONG, WORST = "#8fa8bf", "#d62728", "black"
 
 
-def draw(report: AuditReport, path: str | PathLike[str] | None, max_panels: int) -> Figure:
+def draw(report: "AuditReport", path: str | PathLike[str] | None, max_panels: int) -> Figure:
     if not report.constraints:
         raise ValueError("there is nothing to plot: monotone constrains no feature")
     if max_panels < 1:
@@ -47,7 +49,7 @@ def draw(report: AuditReport, path: str | PathLike[str] | None, max_panels: int)
     return figure
 
 
-def _draw_constraint(axes: Axes, report: AuditReport, index: int) -> None:
+def _draw_constraint(axes: Axes, report: "AuditReport", index: int) -> None:
     constraint = report.constraints[index]
     curves = report.curves[index]
     positions, values, wrong = (t.numpy() for t in (curves.positions, curves.values, curves.wrong))
