@@ -9,7 +9,6 @@ from monofast.layers.switch_init import paired_
 from monofast.layers.switch_layer import SwitchLayer, blank_like
 from monofast.network import capture
 from monofast.network.activations import Activation
-from monofast.network.graph import Layer
 from monofast.ops.switch.arguments import read_activation, read_side
 from monofast.ops.switch.linear import switch_linear
 
@@ -18,9 +17,27 @@ from monofast.ops.switch.linear import switch_linear
 class SwitchLinear(SwitchLayer):
     """A layer that never decreases in any input, with the parameters of an `nn.Linear`.
 
-    `switch="input"` computes `W⁺σ(x) + W⁻σ(−x) + b` and `"output"` `σ(W⁺x + b) − σ(W⁻x + b)`;
-    see `switch_linear`. The activation is part of the layer, so stack these with none between.
-    The state dict records the activation and the switch, and loads into no others.
+    It computes `switch_linear`. The activation is part of the layer, so stack these layers with
+    nothing between them. The state dict records the activation and the switch, and refuses to load
+    into a layer that has others.
+
+    Args:
+        in_features: The size of the input's last dimension.
+        out_features: The size of the output's last dimension.
+        bias: Whether the layer has a bias.
+        activation: σ, as a torch module or as one of the names "identity", "relu", "leaky_relu",
+            "elu", "celu", "selu", "softplus", "tanh" and "sigmoid".
+        switch: Which side is activated, "input" or "output".
+        device: Where the parameters are created.
+        dtype: The dtype of the parameters.
+
+    Raises:
+        ValueError: If a size is negative, or the activation may decrease, as GELU does.
+
+    Example:
+        >>> layer, x = mf.SwitchLinear(4, 8, activation="elu"), torch.randn(100, 4)
+        >>> bool((layer(x + 1) >= layer(x)).all())
+        True
     """
 
     bias: nn.Parameter | None
@@ -57,15 +74,15 @@ class SwitchLinear(SwitchLayer):
         paired_(weight, bias, activation, read_side(self.switch, activation) == "output")
         return {"weight": weight} if bias is None else {"weight": weight, "bias": bias}
 
-    def _formula(self) -> str:
-        activation = read_activation(self.activation)
-        return f"{_saved_name(activation)} {read_side(self.switch, activation)}"
+    def _formula_text(self) -> str:
+        activation, side, _ = self.formula()
+        return f"{_saved_name(activation)} {side}"
 
     def _record(self) -> np.ndarray:
-        return encode(self._formula())
+        return encode(self._formula_text())
 
     def _conflict(self, saved: np.ndarray) -> str | None:
-        found, own = decode(saved), self._formula()
+        found, own = decode(saved), self._formula_text()
         if found in ("", own):
             return None
         found, own = (f"activation={text.replace(' ', ', switch=')}" for text in (found, own))
@@ -74,9 +91,9 @@ class SwitchLinear(SwitchLayer):
     def forward(self, input: Tensor) -> Tensor:
         return switch_linear(input, self.weight, self.bias, self.activation, self.switch)
 
-    def as_layer(self, weight: Tensor, bias: Tensor | None) -> Layer:
+    def formula(self) -> tuple[Activation, str, None]:
         activation = read_activation(self.activation)
-        return Layer(weight, bias, activation, self, read_side(self.switch, activation))
+        return activation, read_side(self.switch, activation), None
 
     def extra_repr(self) -> str:
         return (

@@ -22,7 +22,28 @@ def input_partials(
     *,
     slopes: float | Sequence[float] = 0.0,
 ) -> Tensor:
-    """`monofast.input_partials` on raw weights; `slopes` are the hidden activations' leaks."""
+    """Computes `monofast.input_partials` of the MLP that has these weights.
+
+    Args:
+        x: The input, `[..., features]`.
+        weights: The `[out, in]` matrix of each layer.
+        biases: A vector or None for each layer, or None for all.
+        features: The columns to differentiate in. The default is all of them.
+        slopes: The negative slope of the hidden activations, as one number or one per hidden
+            layer. 0 is ReLU, and 1 is no activation.
+
+    Returns:
+        The partials, `[..., outputs, features]`.
+
+    Raises:
+        TypeError: If a tensor is not floating-point, or the dtypes differ.
+        ValueError: If the shapes or the devices do not fit each other.
+
+    Example:
+        >>> weights = [torch.randn(8, 4), torch.randn(1, 8)]
+        >>> mf.ops.input_partials(torch.rand(5, 4), weights, features=[2]).shape
+        torch.Size([5, 1, 1])
+    """
     check_floating(x, "x")
     network = Network.of_arguments(weights, biases, slopes)
     return network_partials(network, x, select_features(features, x.shape[-1]))
@@ -36,13 +57,11 @@ def network_partials(network: Network, x: Tensor, features: Sequence[int]) -> Te
     else:  # a long list takes longer to go through than a small kernel runs
         features = features if type(features) is range else tuple(features)
         columns, repeats, is_all = _remembered_columns(features, widths[0], x.device)
-    parameters, activations = network.parameters(), network.activations()
+    parameters, activations = network.parameters, network.activations
     count, load = columns.shape[0], (rows.shape[0], activations)
     if count and backend.select_backend("partials_forward", rows, parameters, widths, count, load):
         size = backend.tape_bytes("jacobian", load[0], widths, 0) if torch.is_grad_enabled() else 0
-        partials = Partials.call(
-            backend.encode(activations), columns, size, *backend.distinct([rows, *parameters])
-        )
+        partials = Partials.call(backend.encode(activations), columns, size, rows, *parameters)
     else:
         partials = reference.jacobian(network, rows, None if is_all else columns)[0].to(rows.dtype)
     if repeats is not None:
@@ -120,7 +139,7 @@ class Partials(backend.Function):
         if backend.backward_needs_reference(upstream):
 
             def partials(x: Tensor, *parameters: Tensor) -> Tensor:
-                network = Network.of_parameters(parameters, ctx.encoded.activations)
+                network = Network(parameters, ctx.encoded.activations)
                 return reference.jacobian(network, x, ctx.features)[0]
 
             grads = backend.reference_gradients(
