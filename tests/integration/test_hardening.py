@@ -82,6 +82,7 @@ def test_threads_may_each_train_their_own_model(route):
         ("SwitchLinear", "switch_forward"),
     ],
 )
+@pytest.mark.kernels
 def test_another_thread_runs_while_a_kernel_does(name, kernel, switch_interval, monkeypatch):
     subject, x = Subject(name), torch.randn(50000, 5)
     native, go, ran, overlapped = getattr(mf._native.native, kernel), threading.Lock(), [], []

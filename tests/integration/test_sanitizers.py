@@ -15,6 +15,7 @@ GRID = ["tests/ops", "tests/layers", "tests/training"]
 @pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which(emulator.COMPILER), reason="needs Linux and g++"
 )
+@pytest.mark.kernels
 def test_the_grid_passes_under_the_sanitizers():
     sanitized.build()
     # The instruction sets share their source, so the narrower ones run for one dtype only.

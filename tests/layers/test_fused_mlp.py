@@ -45,6 +45,7 @@ def test_leading_dimensions_and_an_output_edited_in_place(shape):
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in outputs))
 
 
+@pytest.mark.kernels
 def test_a_plain_chain_is_one_autograd_node():
     y = oracle.mlp(4, 6, 6, 2, kind=mf.FusedMLP)(torch.randn(3, 4))
     parents = {type(node).__name__ for node, _ in y.grad_fn.next_functions if node is not None}

@@ -184,6 +184,7 @@ def test_the_input_of_a_frozen_layer_may_be_edited():
     assert assert_alike(use)
 
 
+@pytest.mark.kernels
 def test_a_default_device_keeps_the_kernel():
     with torch.device("cpu"):
         y = mf.FusedMLP(*mlp()[:3])(torch.randn(5000, 4))

@@ -3,21 +3,34 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import linear
 
 import monofast as mf
 from monofast.network.activations import KINDS
 from monofast.network.capture import capture, capture_relu_mlp
-from monofast.ops.switch import reference as switch_reference
+from monofast.ops.switch.reference import signed_weight
 
 
 def output(network, x):
     x = network.input_activation.of(x)
-    for layer in network.layers:
-        if layer.switch or layer.columns:
-            x = switch_reference.output(network._replace(layers=[layer]), x)
+    for index, layer in enumerate(network.layers):
+        weight, bias, of = layer.weight, layer.bias, layer.activation.of
+        plus, minus = weight.clamp(min=0), weight.clamp(max=0)
+        if index == 0 and network.signed:
+            columns, log_scale = network.signed
+            x = linear(x, signed_weight(weight, log_scale, columns), bias)
+        elif layer.switch == "input":
+            x = linear(of(x), plus, bias) + linear(of(-x), minus)
+        elif layer.switch == "output":
+            x = of(linear(x, plus, bias)) - of(linear(x, minus, bias))
         else:
-            x = layer.activation.of(nn.functional.linear(x, layer.weight, layer.bias))
+            x = of(linear(x, weight, bias))
     return x
+
+
+def tensors_of(network):
+    tensors = [tensor for layer in network.layers for tensor in (layer.weight, layer.bias)]
+    return [t for t in tensors if t is not None] + ([network.signed[1]] if network.signed else [])
 
 
 def tower(**options):
@@ -65,26 +78,24 @@ def test_every_activation_of_the_table_is_captured(name, x):
 
 
 def test_the_layers_are_the_users_modules_and_parameters(model):
-    layers = capture(model).network.layers
+    network = capture(model).network
+    layers = network.layers
     assert [layer.module for layer in layers] == [
         m for m in model.modules() if hasattr(m, "weight")
     ]
     for layer in layers:
         assert layer.weight is layer.module.weight and layer.bias is layer.module.bias
-    held = {id(t) for layer in layers for t in (layer.weight, layer.bias, layer.log_scale)}
-    assert held - {id(None)} == {id(parameter) for parameter in model.parameters()}
+    assert {*map(id, tensors_of(network))} == {*map(id, model.parameters())}
 
 
 @torch.no_grad()
 def test_writing_to_a_layer_changes_the_model(model, x):
     network = capture(model).network
-    for layer in network.layers:
-        for tensor in (layer.weight, layer.bias, layer.log_scale):
-            if tensor is not None:
-                before = model(x)
-                tensor.add_(0.1 * torch.rand_like(tensor))
-                assert not torch.equal(model(x), before)
-                torch.testing.assert_close(model(x), output(network, x))
+    for tensor in tensors_of(network):
+        before = model(x)
+        tensor.add_(0.1 * torch.rand_like(tensor))
+        assert not torch.equal(model(x), before)
+        torch.testing.assert_close(model(x), output(network, x))
 
 
 def test_a_compiled_model_gives_the_modules_inside_it():
@@ -95,8 +106,9 @@ def test_a_compiled_model_gives_the_modules_inside_it():
 def test_each_tower_of_a_switch_mlp_has_its_signs_and_its_switches():
     model = mf.SwitchMLP([[1, 0, -1], [0, 1, 1]], (6, 5), 2, activation=nn.Softplus(2))
     for own, signs in zip(model.towers, model.monotone, strict=True):
-        first, *switches = capture(own).network.layers
-        assert (first.columns.signs, first.switch) == (signs, None)
+        network = capture(own).network
+        first, *switches = network.layers
+        assert (network.signed[0].signs, first.switch) == (signs, None)
         assert [(s.switch, s.activation.label) for s in switches] == [
             ("input", "softplus(2.0)")
         ] * 2
@@ -122,11 +134,12 @@ def hooked(module):
 @pytest.mark.parametrize(
     ("middle", "reason"),
     [
-        (lambda: [nn.PReLU()], "PReLU is not a layer"),
-        (lambda: [Doubled(3, 3)], "Doubled is not a layer"),
+        (lambda: [nn.PReLU()], "PReLU cannot be fused"),
+        (lambda: [Doubled(3, 3)], "Doubled cannot be fused"),
         (lambda: [hooked(nn.ReLU())], "ReLU has hooks"),
         (lambda: [nn.Tanh(), nn.Sigmoid()], "Sigmoid follows another activation"),
         (lambda: [mf.SwitchLinear(3, 3), nn.ReLU()], "ReLU follows another activation"),
+        (lambda: [tower()], "SignedLinear is signed"),
     ],
 )
 def test_what_may_compute_something_else_is_refused_with_a_reason(middle, reason):

@@ -17,6 +17,7 @@ def is_fused(result):
 
 
 @pytest.mark.parametrize(("rows", "fused"), [(3, False), (400, True)])
+@pytest.mark.kernels
 def test_a_wide_network_needs_rows_to_be_fused_and_is_right_either_way(threads, rows, fused):
     threads(2)
     model, x, twin, x64 = oracle.Case(WIDE, rows).build(torch.float64, "cpu", mf.FusedMLP)
@@ -36,12 +37,14 @@ def test_a_wide_network_needs_rows_to_be_fused_and_is_right_either_way(threads, 
         )
 
 
+@pytest.mark.kernels
 def test_a_constraint_counts_its_probes_and_not_the_batch(threads):
     threads(2)
     constraint = mf.MonotoneConstraint(oracle.mlp(*WIDE), {0: 1})
     assert constraint(torch.rand(2, 20)).grad_fn.name() == "FusedLagrangianBackward"
 
 
+@pytest.mark.kernels
 def test_large_layers_with_nothing_to_skip_are_left_to_torch():
     x = torch.randn(2000, 20)
     assert not is_fused(oracle.mlp(*WIDE, slopes=[0.1, 0.1], kind=mf.FusedMLP)(x))

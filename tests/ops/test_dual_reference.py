@@ -234,6 +234,20 @@ def test_missing_values_that_the_model_accepts_train_alike(device):
     assert constraint.counter[1] == 3 and constraint.box.isfinite().all()
 
 
+def test_the_two_do_not_drift_apart_in_a_long_training(device):
+    first = mf.MonotoneConstraint(model_for("closed form", 1, device), SIGNS, n_probes=16)
+    second, batches = copy.deepcopy(first), batch(200 * 8, device).view(200, 8, 5)
+    for constraint, scope in (first, on_kernels(device)), (second, on_reference()):
+        model = constraint.model
+        optimizer = mf.PrimalDual(torch.optim.SGD(model.parameters(), 0.01), constraint)
+        with scope:
+            for x in batches:
+                optimizer.zero_grad()
+                ((model(x) + x[:, :1]).square().mean() + constraint(x)).backward()
+                optimizer.step()
+    torch.testing.assert_close(second.state_dict(), first.state_dict(), rtol=1e-7, atol=1e-9)
+
+
 def test_a_constant_column_and_a_constant_output_train_alike(device):
     model, steps = model_for("closed form", 1, device), plain_steps(3, device)
     nn.init.zeros_(model[-1].weight), nn.init.zeros_(model[-1].bias)

@@ -47,12 +47,14 @@ def test_matches_autograd(device, dtype, case, active_share):
 
 @pytest.mark.parametrize("case", oracle.LARGE_CASES, ids=lambda case: str(case.widths))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.kernels
 def test_large_shapes(device, dtype, case, threads):
     threads(3)
     check(case, dtype, device, 0.3)
 
 
 @pytest.mark.parametrize("rows", [1, 50, 130])
+@pytest.mark.kernels
 def test_sources_have_their_own_margins_and_share_the_widths(device, rows):
     model, x, twin, x64 = oracle.Case([5, 20, 12, 2], 3 * rows).build(torch.float32, device)
     signs, high = [[1, 0, -1, 0, 0], [0, 0, 1, 1, 0]], torch.tensor([1.0, 1.0, 2.0, 0.5, 1.0])

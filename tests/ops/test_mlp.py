@@ -54,6 +54,7 @@ def test_nan_and_infinity_spread_as_in_pytorch(device, place, bad):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.kernels
 def test_every_half_precision_value_rounds_as_in_pytorch(device, dtype):
     x = torch.arange(-(2**15), 2**15).short().view(dtype)[:, None].to(device)
     for factor in (1.0, 1.5, 0.3):

@@ -70,6 +70,7 @@ def test_leading_dimensions(device, shape):
     assert torch.equal(partials.reshape(-1, 3, 2), mf.input_partials(model, x.view(-1, 4), [3, 0]))
 
 
+@pytest.mark.kernels
 def test_strided_tensors_and_gradients(device):
     def tensors(strided):
         torch.manual_seed(0)

@@ -209,6 +209,7 @@ def test_nan_spreads_as_in_the_formula(device, activation, switch):
         assert torch.equal(actual.isnan(), formula(*inputs, activation, switch).isnan())
 
 
+@pytest.mark.kernels
 def test_the_input_switch_saves_only_its_input_and_weight(device):
     x, weight, bias = (t.requires_grad_() for t in layer(50, 9, 7, torch.float32, device))
     saved = []
