@@ -9,9 +9,12 @@ import pytest
 
 from tests.cuda import emulator
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which(emulator.COMPILER), reason="needs Linux and g++"
-)
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.skipif(
+        sys.platform != "linux" or not shutil.which(emulator.COMPILER), reason="needs Linux and g++"
+    ),
+]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -11,11 +11,11 @@ BINARY = f"_cpu{sysconfig.get_config_var('EXT_SUFFIX')}"
 SUITE = [
     *("tests/ops", "tests/layers", "tests/network", "tests/test_functional.py"),
     *(f"tests/training/test_{name}.py" for name in ("constraint", "optimizer")),
-    *(f"tests/integration/test_{name}.py" for name in ("autograd", "moved", "precision")),
-    *(f"tests/integration/test_{name}.py" for name in ("saving", "state")),
+    *(f"tests/integration/test_{name}.py" for name in ("autograd", "loops", "moved")),
+    *(f"tests/integration/test_{name}.py" for name in ("precision", "saving", "state")),
     "tests/auditing/test_run.py",
 ]
-SLOW = "compile or onnx or twelve_layers or first_use"
+SLOW = "compile or onnx or twelve_layers or first_use or new_process or lightning or million"
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +71,7 @@ def test_it_warns_once_and_says_what_runs(site):
 
 
 def test_the_suite_passes(site, tmp_path):
-    # The tests lie beside the package, because pytest puts their parent first on the path.
+    # Pytest puts the tests' parent first on the path, so the checkout's would hide this package.
     project.copy(["tests", "bench", "pyproject.toml"], tmp_path)
     (tmp_path / "monofast").symlink_to(site / "monofast")
     arguments = ["-q", "-p", "no:cacheprovider", "--tb=short", "-k", f"not ({SLOW})", *SUITE]

@@ -185,6 +185,7 @@ def test_a_constraint_built_in_inference_mode_trains():
 
 
 @every_subject
+@pytest.mark.kernels
 def test_a_weight_edited_between_the_passes_is_detected(name):
     subject = Subject(name)
     loss = subject(subject.rows(9).requires_grad_())

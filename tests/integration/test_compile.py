@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import monofast as mf
+from monofast._native import native
 from monofast.ops.dual import fused, lagrangian, probes
 from monofast.ops.mlp import forward, hinge, partials
 from monofast.ops.switch import stack
@@ -41,7 +42,8 @@ def test_one_whole_graph_serves_every_step_and_batch_size(name):
         assert_all_match(outcome(subject, compiled(x)), outcome(eager, eager(x)))
     assert counter.frame_count == 2  # the first size, and then any size
     source = counter.graphs[-1].print_readable(print_output=False)
-    assert "torch.ops.monofast" in source or name in ("partials-autograd", "hinge-autograd")
+    needs_no_op = native is None or name in ("partials-autograd", "hinge-autograd")
+    assert "torch.ops.monofast" in source or needs_no_op
 
 
 @both_routes
@@ -151,6 +153,7 @@ def test_one_frozen_layer_compiles(op):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.kernels
 def test_opcheck_on_the_arguments_of_a_real_call(module, op, name):
     subject = Subject(name, draws_probes=op == "draw_probes")
     with mock.patch.object(module, op, wraps=getattr(module, op)) as spy:
@@ -189,6 +192,7 @@ def test_a_constraint_built_on_the_meta_device_follows_its_model(route):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+@pytest.mark.kernels
 def test_a_trace_of_the_term_is_right_or_refused():
     constraint, (first, second) = active_constraint(network("fused")), batches(2)
     assert_all_match([make_fx(constraint)(first, None)(second, None)], [constraint(second)])

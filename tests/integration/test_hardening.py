@@ -126,6 +126,7 @@ def test_forked_loader_workers_compute_what_their_parent_does(threads):
     assert_all_match(loader, expected)
 
 
+@pytest.mark.kernels
 def test_100000_steps_leak_nothing_and_leave_the_multipliers_finite():
     process = pytest.importorskip("psutil").Process()
     model = oracle.mlp(5, 8, 1, kind=mf.FusedMLP)
@@ -183,6 +184,7 @@ def run_short_of_memory():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_AS and /proc")
+@pytest.mark.kernels
 def test_a_failed_allocation_is_an_exception():
     script = f"from {__name__} import run_short_of_memory; run_short_of_memory()"
     # Large blocks then always come from the system, and never from memory that malloc has kept.

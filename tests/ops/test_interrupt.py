@@ -11,6 +11,8 @@ import torch
 import monofast as mf
 from monofast.ops.backend.cpu import CpuEngine
 
+pytestmark = pytest.mark.kernels
+
 
 @pytest.fixture(autouse=True)
 def kernels():
