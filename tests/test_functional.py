@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import monofast as mf
-from tests import oracle
+from tests import backends, oracle
 
 
 class Residual(nn.Sequential):
@@ -81,7 +81,10 @@ def test_every_architecture_matches_autograd_on_the_deployed_model(name):
     assert mf.which_path(model).fused == (name in PLAIN)
 
     signs = [[1, 0, -1, 0]] * 2
-    actual = mf.input_partials(model, x), mf.monotone_hinge(model, x, signs[0], t)
+    with backends.assert_runs(
+        "cpu", {"partials_forward", "hinge_forward"} if name in PLAIN else ()
+    ):
+        actual = mf.input_partials(model, x), mf.monotone_hinge(model, x, signs[0], t)
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         expected = oracle.partials(twin, x), oracle.hinge(twin, x, signs, t)
     model(torch.randn(5, 4, dtype=torch.float64))  # a training pass must not spoil the gradients
@@ -148,6 +151,9 @@ def test_only_constrained_outputs_are_swept(mode):
 
     constraint = mf.MonotoneConstraint(counted, signs, 0, t=0.5, bounds=(0, 1), sources="box")
     constraint.mu.fill_(1)
+    for _ in range(4):  # Calls 1, 2 and 4 inspect the model, with backward passes of their own.
+        constraint(x)
+    sweeps.clear()
     with mode():
         oracle.assert_matches(mf.monotone_hinge(counted, x, signs, 0.5), expected, torch.float64)
         oracle.assert_matches(constraint(x, probes=x), expected.sum(), torch.float64)

@@ -12,11 +12,11 @@ namespace monofast::binding {
 inline DefaultRule read_rule(py::handle rule) {
   DefaultRule own;
 #define MONOFAST_READ(name) own.name = MONOFAST_FIELD(rule, #name).cast<double>()
-  MONOFAST_READ(first_mu), MONOFAST_READ(least_mu), MONOFAST_READ(most_mu);
-  MONOFAST_READ(least_t), MONOFAST_READ(most_t), MONOFAST_READ(rate), MONOFAST_READ(most_violating);
-  MONOFAST_READ(mu_goal), MONOFAST_READ(t_goal), MONOFAST_READ(full_force), MONOFAST_READ(safe_mu);
-  MONOFAST_READ(least_spread_rate), MONOFAST_READ(least_violation_rate),
-      MONOFAST_READ(least_spread);
+  MONOFAST_READ(first_mu), MONOFAST_READ(least_mu), MONOFAST_READ(high_mu), MONOFAST_READ(most_mu);
+  MONOFAST_READ(least_t), MONOFAST_READ(most_t), MONOFAST_READ(full_force);
+  MONOFAST_READ(rate), MONOFAST_READ(goal), MONOFAST_READ(least_spread);
+  MONOFAST_READ(most_violating), MONOFAST_READ(most_violating_at_high_mu);
+  MONOFAST_READ(least_spread_rate), MONOFAST_READ(least_violation_rate);
 #undef MONOFAST_READ
   return own;
 }
@@ -104,7 +104,6 @@ inline LagrangianTerm read_term(Call& call, py::handle multipliers, double alpha
   job.alpha = alpha;
   job.rule.full_force =
       MONOFAST_FIELD(rule, "full_force").cast<double>();  // all that `weight` reads
-  job.rule.safe_mu = MONOFAST_FIELD(rule, "safe_mu").cast<double>();
   job.term = call.array(term, "term", job.acc, 1);
   return job;
 }

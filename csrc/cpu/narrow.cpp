@@ -93,7 +93,8 @@ __attribute__((noinline)) void multiply_units(const Product<T> product, int begi
   }
 }
 
-// Nearly equal register tiles, since a thin last one would wait on its few sums.
+// Uses register tiles of nearly equal size, since a thin last one has too few independent sums to
+// hide the latency of a multiply-add.
 template <class T>
 void multiply_all(const Product<T>& product) {
   const int units = product.out.cols, tiles = ceil_div(units, kUnits);
@@ -154,10 +155,11 @@ auto Narrow<T>::weights(const Context&, Arena& arena, const Array& from) -> Weig
     return {static_cast<const T*>(from.data) + from.offset, from.row_stride, from.col_stride};
   }
   const bool by_input = from.col_stride == 1;  // copy along whichever side is contiguous
-  const Array source = by_input ? from : from.transposed();
-  const int64_t stride = round_up(source.cols, kLanes<T>);
-  const T* copy = arena.uninitialised<T>(source.rows * stride);
-  read_rows(source, Matrix<T>::view(copy, source.rows, source.cols, stride), 0, source.rows);
+  const Array oriented = by_input ? from : from.transposed();
+  const int64_t stride = round_up(oriented.cols, kLanes<T>);
+  const T* copy = arena.uninitialised<T>(oriented.rows * stride);
+  read_rows(oriented, Matrix<T>::view(copy, oriented.rows, oriented.cols, stride), 0,
+            oriented.rows);
   return {copy, by_input ? stride : 1, by_input ? 1 : stride};
 }
 

@@ -1,8 +1,9 @@
 // A network as the kernels see it: levels of units, joined by packed matrices.
 //
-// The Jacobian W_L D_{L-1} ... D_1 W_1[:, features] can be multiplied out from either end. Its
-// chain starts at the end with fewer units, the sources, and finishes at the other, the targets;
-// when that is from the outputs, every matrix is transposed. The kernels need not know which it is.
+// The Jacobian W_L D_{L-1} ... D_1 W_1[:, features] can be multiplied out from either side. Its
+// chain begins on the side with fewer units, which are called the starts; the units of its last
+// level are the ends. If the starts are the outputs, every matrix is transposed, so the kernels
+// need not know which side that is.
 #pragma once
 
 #include "cuda/gradient.h"
@@ -18,7 +19,7 @@ struct Level {
   float negative_slope;  // hidden levels: the activation's derivative where the mask is 0
 };
 
-// Between levels i and i + 1. The numbers are first blocks in a BlockList, or -1.
+// Joins levels i and i + 1. Each field is the first block of a matrix in a BlockList, or -1.
 struct Link {
   int bias;
   int up, down;  // the packed matrix that leads to level i + 1, and its transpose
@@ -42,12 +43,12 @@ struct RowLayout {
   }
 };
 
-// Where partial (source, target) lies in a row's [outputs, n_features].
+// Where partial (start, end) lies in a row's [outputs, n_features].
 struct PartialIndex {
-  int source_stride, target_stride, per_row;
+  int start_stride, end_stride, per_row;
 
-  MONOFAST_DEVICE int operator()(int source, int target) const {
-    return source * source_stride + target * target_stride;
+  MONOFAST_DEVICE int operator()(int start, int end) const {
+    return start * start_stride + end * end_stride;
   }
 };
 
@@ -55,16 +56,16 @@ struct PartialIndex {
 class ChainBuilder {
  public:
   ChainBuilder(Chain& chain, const Network& network);    // the network itself
-  ChainBuilder(Chain& chain, const Jacobian& jacobian);  // from sources to targets
+  ChainBuilder(Chain& chain, const Jacobian& jacobian);  // from starts to ends
 
   // Gives every level a tile of its own.
   RowLayout keep_all_levels();
-  // Gives the levels below the last two tiles to alternate between, which `other` shares.
+  // Makes all levels but the last alternate between two tiles. `other` uses the same two tiles.
   RowLayout alternate_levels(ChainBuilder* other = nullptr);
 
-  // Each takes the links from `first` up to, not including, `end`. Biases go with the way up.
-  void pack_up(Packing& packing, int first, int end);
-  void pack_down(Packing& packing, int first, int end);
+  // Both pack the links [first, stop). `pack_up` also packs their biases.
+  void pack_up(Packing& packing, int first, int stop);
+  void pack_down(Packing& packing, int first, int stop);
   void add_gradients(Gradients& gradients, bool biases);
 
   PartialIndex partial_index() const;

@@ -31,12 +31,12 @@ struct AccumulatorLayout {
 // constants.
 struct DefaultRule {
   double first_mu, least_mu, most_mu, least_t, most_t;
-  double rate, most_violating, mu_goal, t_goal;
-  double full_force, safe_mu;
+  double rate, goal, most_violating, high_mu, most_violating_at_high_mu;
+  double full_force;
   double least_spread_rate, least_violation_rate, least_spread;
 
-  MONOFAST_HOST_DEVICE double factor(double violating, double goal) const {
-    return exp(rate * (smaller(violating, most_violating) - goal));
+  MONOFAST_HOST_DEVICE double factor(double violating, double most) const {
+    return exp(rate * (smaller(violating, most) - goal));
   }
 
   // The task's gradient per unit of output. Without one, the output's spread has to do.
@@ -46,18 +46,19 @@ struct DefaultRule {
   }
 
   MONOFAST_HOST_DEVICE double next_mu(double mu, double first, double violating) const {
-    return smaller(larger(mu * factor(violating, mu_goal), least_mu * first), most_mu * first);
+    const double most = mu > high_mu * first ? most_violating_at_high_mu : most_violating;
+    return smaller(larger(mu * factor(violating, most), least_mu * first), most_mu * first);
   }
 
   // Under the paper's rule `first` stays 0, and nothing is limited.
   MONOFAST_HOST_DEVICE double weight(double mu, double first, double active) const {
     if (!(first > 0 && active > full_force)) return mu;
-    return smaller(mu, larger(safe_mu * first, mu * full_force / active));
+    return smaller(mu, larger(first, mu * full_force / active));
   }
 
   // In units of the output's spread.
   MONOFAST_HOST_DEVICE double next_t(double t, double violating) const {
-    return smaller(larger(t * factor(violating, t_goal), least_t), most_t);
+    return smaller(larger(t * factor(violating, most_violating), least_t), most_t);
   }
 };
 

@@ -43,6 +43,7 @@ class SwitchMLP(Recorded):
 
     Attributes:
         monotone: The signs, as a matrix `[outputs, features]`.
+        feature_names: The names of the columns as strings, or `()` if none were given.
         towers: One stack of layers for each distinct row of signs.
 
     Raises:
@@ -102,6 +103,11 @@ class SwitchMLP(Recorded):
     def monotone(self) -> tuple[tuple[int, ...], ...]:
         """The signs, `[outputs, features]`."""
         return self._monotone
+
+    @property
+    def feature_names(self) -> tuple[str, ...]:
+        first: Any = next(self.towers[0].children())
+        return first.feature_names
 
     def reset_parameters(self) -> None:
         for layer in self.modules():

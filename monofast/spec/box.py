@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from monofast.spec.monotone import columns_by_name, feature_index
+from monofast.spec.monotone import columns_by_name, feature_index, in_column_order
 
 Bounds = tuple[ArrayLike, ArrayLike] | Mapping[Any, tuple[float, float]] | ArrayLike | Tensor
 """`(low, high)`, each a number or one per feature, or a dict from feature to `(low, high)`."""
@@ -20,9 +20,10 @@ def read_bounds(
     names: list[Any] | None,
     dtype: torch.dtype = torch.float64,
 ) -> Tensor:
-    """The low and high ends `[2, features]`, in float64; +inf and -inf where `bounds` is silent.
+    """Returns the low and high ends as a float64 tensor `[2, features]`.
 
-    The ends and the widths must be finite in `dtype`.
+    A feature without bounds gets the empty range from +inf to -inf. The given ends, and the widths
+    between them, must be finite in `dtype`.
     """
     box = np.repeat([[np.inf], [-np.inf]], in_features, axis=1)
     ranges: list[tuple[Any, Any]] = [] if bounds is None else [(slice(None), bounds)]
@@ -39,7 +40,7 @@ def read_bounds(
     given = np.zeros(in_features, dtype=bool)
     for columns, pair in ranges:
         try:
-            low, high = (_in_column_order(end, names) for end in pair)
+            low, high = (_read_end(end, names) for end in pair)
             box[0, columns], box[1, columns] = low, high
         except (TypeError, ValueError) as error:
             raise ValueError(
@@ -56,23 +57,22 @@ def read_bounds(
             f"has low {box[0, feature]} and high {box[1, feature]}"
         )
     if (np.abs(box[:, given]) > torch.finfo(dtype).max / 2).any():
-        raise ValueError(f"bounds must be finite in {dtype}, with room for high - low")
+        raise ValueError(
+            f"bounds must be finite in {dtype}, and so must high - low; narrow them, or rescale "
+            "the features"
+        )
     return torch.from_numpy(box)
 
 
 def _may_be_a_pair_per_feature(bounds: Any) -> bool:
-    """With two features, SciPy's form `[(low, high), (low, high)]` has the shape of ours."""
+    """Detects SciPy's form `[(low, high), (low, high)]`, which is ambiguous for two features."""
     match bounds:
         case list([tuple(), tuple()]):
             return True
         case [list() | tuple() as low, list() | tuple() as high]:
-            return list(low) == list(high)  # read as ours, the box would be a single point
+            return list(low) == list(high)  # as (low, high), this would be a single point
     return False
 
 
-def _in_column_order(end: Any, names: list[Any] | None) -> Any:
-    if isinstance(end, Tensor):
-        return end.tolist()
-    if names and hasattr(end, "reindex") and set(names) <= set(end.keys()):  # a Series, by label
-        return end.reindex(names)
-    return end
+def _read_end(end: Any, names: list[Any] | None) -> Any:
+    return end.tolist() if isinstance(end, Tensor) else in_column_order(end, names or ())

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike
@@ -23,7 +23,7 @@ class Requirement(NamedTuple):
 
 
 def declared_sizes(monotone: Monotone) -> tuple[int | None, int | None]:
-    """The numbers of features and of outputs that `monotone` implies, where it does."""
+    """Returns the numbers of features and of outputs that `monotone` implies, or None for each."""
     signs = _plain(monotone)
     if isinstance(signs, Mapping):
         return None, None
@@ -36,15 +36,16 @@ def parse_monotone(
     out_features: int,
     feature_names: Sequence[Any] | None = None,
 ) -> tuple[Requirement, ...]:
-    """The constraints that `monotone` states, ordered by output and then by feature."""
+    """Returns the constraints that `monotone` states, ordered by output and then by feature."""
     names = columns_by_name(read_feature_names(feature_names, in_features))
-    signs = _plain(monotone)
+    signs = _plain(monotone, names)
     if isinstance(signs, Mapping):
         rows = [_dict_signs(signs, in_features, names)] * out_features
     elif _is_matrix(signs):
         if len(signs) != out_features:
             raise ValueError(
-                f"monotone has {len(signs)} rows, but the model has {out_features} outputs"
+                f"monotone has {len(signs)} rows, but the model has {out_features} outputs; give "
+                "one row of signs per output"
             )
         rows = [_vector_signs(row, in_features) for row in signs]
     else:
@@ -66,7 +67,7 @@ def constrained_outputs(constraints: Sequence[Requirement]) -> tuple[int, ...]:
 def select_features(
     features: Any, in_features: int, feature_names: Sequence[Any] | None = None
 ) -> Sequence[int]:
-    """The columns that the argument `features` lists; None lists them all."""
+    """Returns the indices of the columns that `features` lists, or all of them for None."""
     names = columns_by_name(read_feature_names(feature_names, in_features))
     if features is None:
         return range(in_features)
@@ -75,7 +76,7 @@ def select_features(
     if not isinstance(keys, (list, tuple, Iterable)):
         raise TypeError(f"features must list columns by index or name, got {features!r}")
     if not names and isinstance(keys, (list, tuple, range)) and not is_compiling():
-        with contextlib.suppress(TypeError):  # any other key is read, or refused, below
+        with contextlib.suppress(TypeError):  # keys that cannot be cached are handled below
             return _remembered_indices(in_features, *keys)
     return [feature_index(key, in_features, names, "features") for key in keys]
 
@@ -83,7 +84,7 @@ def select_features(
 @functools.lru_cache(maxsize=256, typed=True)  # typed, since True is not the column 1
 def _remembered_indices(in_features: int, *keys: Any) -> tuple[int, ...]:
     if not all(isinstance(key, numbers.Integral) for key in keys):
-        raise TypeError("only numbers are remembered, since a tensor's value can change")
+        raise TypeError("only integers are cached, since a tensor's value can change")
     return tuple([feature_index(key, in_features, {}, "features") for key in keys])
 
 
@@ -96,7 +97,7 @@ def read_feature_names(feature_names: Sequence[Any] | None, in_features: int) ->
         raise ValueError(f"feature_names has {len(names)} names for {in_features} features")
     if len(set(names)) != len(names):
         repeated = next(name for name in names if names.count(name) > 1)
-        raise ValueError(f"feature_names repeats {repeated!r}")
+        raise ValueError(f"feature_names repeats {repeated!r}; give each column its own name")
     return names
 
 
@@ -105,7 +106,7 @@ def columns_by_name(names: list[Any] | None) -> dict[Any, int]:
 
 
 def feature_index(key: Any, in_features: int, names: dict[Any, int], argument: str) -> int:
-    """The column that `key`, a name or an index given in `argument`, stands for."""
+    """Returns the column of `key`, a name or an index. Errors say that it came from `argument`."""
     if names and not isinstance(key, list) and key in names:
         return names[key]
     if isinstance(key, str):
@@ -120,8 +121,25 @@ def feature_index(key: Any, in_features: int, names: dict[Any, int], argument: s
     return key
 
 
-def _plain(monotone: Any) -> Any:
-    """`monotone` as a mapping or as nested lists."""
+def in_column_order(values: Any, names: Collection[Any]) -> Any:
+    """Reorders a pandas Series whose labels name features, and returns anything else as it is."""
+    if not names or not hasattr(values, "reindex"):
+        return values
+    labels, columns = list(values.keys()), columns_by_name(list(names))
+    missing = [name for name in names if name not in values.index]
+    if not missing:
+        return values.reindex(list(names))
+    named = [(at, label) for at, label in enumerate(labels) if isinstance(label, str)]
+    if any(columns.get(label, at) != at for at, label in named):
+        raise ValueError(
+            f"a Series with the labels {labels} has no entry for feature {missing[0]!r}; give it "
+            "one entry for each feature"
+        )
+    return values
+
+
+def _plain(monotone: Any, names: Collection[Any] = ()) -> Any:
+    """Converts `monotone` to a mapping or to nested lists."""
     if isinstance(monotone, Mapping):
         return monotone
     if hasattr(monotone, "to_dict") and monotone.ndim == 1:  # a Series: its labels name features
@@ -132,7 +150,9 @@ def _plain(monotone: Any) -> Any:
             "monotone must be one sign per feature, a dict from feature to sign, or a matrix "
             f"[outputs, features], got {type(monotone).__name__}"
         )
-    return [row.tolist() if hasattr(row, "tolist") else row for row in signs]
+    return [
+        in_column_order(row, names).tolist() if hasattr(row, "tolist") else row for row in signs
+    ]
 
 
 def _is_matrix(signs: list[Any]) -> bool:
@@ -147,7 +167,10 @@ def _sign(value: Any, feature: Any) -> int:
 
 def _vector_signs(signs: Sequence[Any], in_features: int) -> list[tuple[int, int]]:
     if len(signs) != in_features:
-        raise ValueError(f"monotone has {len(signs)} signs for {in_features} features")
+        raise ValueError(
+            f"monotone has {len(signs)} signs for {in_features} features; give one sign per "
+            "feature, with 0 for an unconstrained one"
+        )
     return [(feature, _sign(value, feature)) for feature, value in enumerate(signs) if value != 0]
 
 

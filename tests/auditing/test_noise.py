@@ -5,27 +5,7 @@ import torch
 from torch import nn
 
 from monofast import SwitchMLP, audit
-from tests.auditing.checks import Function, assert_genuine, mlp, rows
-
-
-class Cancelling(nn.Module):
-    """Monotone in exact arithmetic, and mostly flat, but computed from terms that cancel."""
-
-    def __init__(self, depth, width, features=3):
-        super().__init__()
-        torch.manual_seed(depth)
-        sizes = [features] + [width] * depth
-        self.layers = nn.ModuleList(map(nn.Linear, sizes, [*sizes[1:], 1]))
-        with torch.no_grad():
-            for layer in self.layers:
-                layer.weight.mul_(3 / layer.in_features**0.5)
-
-    def forward(self, x):
-        x = x.clamp(0.3, 0.6) + 1e-4 * x
-        for layer in self.layers:
-            even, odd = x.abs() / 2, x / 2
-            x = even @ layer.weight.T + odd @ layer.weight.abs().T + layer.bias
-        return x
+from tests.auditing.checks import Cancelling, Function, assert_genuine, mlp, rows
 
 
 def deployments(model, dtype):
@@ -72,6 +52,31 @@ def test_a_real_violation_shows_in_every_precision(dtype, kind):
     assert_genuine(model, report)
     worst = max(exact.counterexamples, key=lambda c: c.drop)
     assert max(c.drop for c in report.counterexamples) == pytest.approx(worst.drop, rel=0.15)
+
+
+@pytest.mark.parametrize("offset", [0, 1e6])
+def test_the_effect_of_an_id_column_is_not_taken_for_noise(offset):
+    effects = offset + torch.randn(70_000, generator=torch.Generator().manual_seed(0)).double()
+    x = rows(200, 2, dtype=torch.float64)
+    x[:, 1] = torch.arange(200)
+
+    def model(x):
+        return effects[x[:, 1].long()] - x[:, 0]
+
+    assert audit(model, {0: 1}, x, bounds={1: (0, 69_999)}, samples=256).data_rate == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        (lambda x: (25 * x[:, 1]).sin() - x[:, 0], rows(300, 2) * torch.tensor([1, 3650])),
+        (lambda x: x[:, 0] / 1e5 - x[:, 0] % 2, (1e5 * rows(300, 2).double()).round()),
+        (lambda x: (1e12 * x[:, 1]).frac() - x[:, 0], rows(300, 2, dtype=torch.float64)),
+    ],
+    ids=["seasons", "parity", "hash"],
+)
+def test_a_rough_model_is_not_taken_for_noise(model, x):
+    assert_genuine(model, audit(model, {0: 1}, x, samples=256))
 
 
 def test_a_dip_of_a_few_last_digits_shows_in_a_bfloat16_module():

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import monofast as mf
-from tests import oracle
-from tests.ops.test_switch import formula
+from tests import backends, oracle
+from tests.ops.switches import formula
 
 
-def network(widths, slope=0.0):
+def network(widths, negative_slope=0.0):
     """About three weights of ±1 per unit, so that values stay within bfloat16's 8 bits."""
-    model = oracle.mlp(*widths, slopes=[slope] * len(widths)).double()
+    model = oracle.mlp(*widths, slopes=[negative_slope] * len(widths)).double()
     for layer, (n_in, n_out) in zip(model[::2], itertools.pairwise(widths), strict=True):
         kept = torch.rand(n_out, n_in) < 3 / min(max(n_in, n_out), 4 * min(n_in, n_out))
         layer.weight.data = (kept * (2 * torch.randint(2, (n_out, n_in)) - 1)).double()
@@ -39,7 +39,9 @@ def require_fused(kernel, x, widths, n_features=0):
 
 class Problem:
     def check(self, dtype, device):
-        for actual, expected in zip(self.solve(dtype, device), self.expected, strict=True):
+        with backends.assert_runs(device, self.kernels(dtype, device)):
+            results = self.solve(dtype, device)
+        for actual, expected in zip(results, self.expected, strict=True):
             # Only a mean over rows is rounded, once, in float32.
             rtol = 1e-6 if actual.dtype == torch.float32 else 0
             expected = expected.to(actual.dtype)
@@ -55,9 +57,9 @@ class Problem:
 class Network(Problem):
     """Every network job on one model, and autograd's answers."""
 
-    def __init__(self, widths, rows, features, slope=0.0):
+    def __init__(self, widths, rows, features, negative_slope=0.0):
         self.twin, self.x, self.features = (
-            network(widths, slope),
+            network(widths, negative_slope),
             integers(rows, widths[0]),
             features,
         )
@@ -76,6 +78,10 @@ class Network(Problem):
             oracle.hinge(self.twin, x, self.signs, -0.5),
         ]
         self.expected = self.with_gradients(results, [x, *self.twin.parameters()])
+
+    def kernels(self, dtype, device):
+        mlp = backends.network_kernels("mlp", self.widths, dtype, device)
+        return mlp | backends.both_passes("partials") | backends.both_passes("hinge")
 
     def solve(self, dtype, device):
         model = oracle.exact(self.twin).to(device, dtype)
@@ -96,6 +102,9 @@ class Layer(Problem):
         self.inputs = [integers(rows, n_in), integers(n_out, n_in), integers(n_out)]
         self.switch, self.upstreams = switch, [integers(rows, n_out)]
         self.expected = self.run(formula, torch.float64, "cpu")
+
+    def kernels(self, dtype, device):
+        return backends.both_passes("switch")
 
     def solve(self, dtype, device):
         x, weight, _ = self.inputs

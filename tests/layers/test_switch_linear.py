@@ -3,20 +3,9 @@ import torch
 from torch import nn
 
 import monofast as mf
-from tests import oracle
-from tests.ops.test_switch import SWITCHES, formula
-
-
-def assert_keeps_scale(model, n_in, size=1.0):
-    """Output and input gradient are within a factor of 10 of the input and the output gradient."""
-    for correlation in (0.0, 0.5, 1.0):
-        x = correlation**0.5 * torch.randn(64, 1) + (1 - correlation) ** 0.5 * torch.randn(64, n_in)
-        x = (x * size).requires_grad_()
-        y = model(x)
-        upstream = torch.randn_like(y)
-        (gradient,) = torch.autograd.grad(y, x, upstream)
-        assert 0.1 < y.std(0).mean() / size < 10, correlation
-        assert 0.1 < gradient.norm() / upstream.norm() < 10, correlation
+from tests import backends, oracle
+from tests.layers.checks import assert_keeps_scale
+from tests.ops.switches import SWITCHES, formula
 
 
 @pytest.mark.parametrize("switch", SWITCHES)
@@ -27,7 +16,8 @@ def test_is_the_formula_on_the_parameters_of_a_linear(device, bias, switch):
     layer.load_state_dict(linear.state_dict())
     x = torch.randn(2, 4, 5, device=device, dtype=torch.float64)
     expected = formula(x, linear.weight, linear.bias, nn.ELU(0.5), switch)
-    oracle.assert_matches(layer(x), expected, torch.float64)
+    with backends.assert_runs(device, backends.switch_kernels([5, 3], x.dtype, device, False)):
+        oracle.assert_matches(layer(x), expected, torch.float64)
 
 
 def test_a_later_change_to_the_activation_module_does_not_reach_the_layer():

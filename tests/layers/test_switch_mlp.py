@@ -6,33 +6,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 import monofast as mf
-from tests import oracle
-from tests.layers.test_switch_linear import assert_keeps_scale
-from tests.ops.test_switch import ACTIVATIONS, SWITCHES, formula, skip_unless_fused
-
-MATRIX = [[1, 0, -1, 0], [-1, 1, 0, 0], [1, 0, -1, 0]]
-
-
-@torch.no_grad()
-def scrambled(model, scale=1.0):
-    for parameter in model.parameters():
-        parameter.normal_(0, scale)
-    return model
-
-
-@torch.no_grad()
-def assert_ordered(model, x, step=1.0):
-    """Moving any one feature up moves each output the declared way, with no tolerance."""
-    before = model(x)
-    assert before.isfinite().all()
-    for feature, signs in enumerate(torch.tensor(model.monotone, device=x.device).T):
-        moved = x.clone()
-        moved[:, feature] += step * (1 + torch.rand_like(x[:, 0]))
-        assert ((model(moved) - before) * signs >= 0).all(), feature
+from tests import backends, oracle
+from tests.layers.checks import MATRIX, assert_keeps_scale, assert_ordered, scrambled
+from tests.ops.switches import ACTIVATIONS, SWITCHES, formula, skip_unless_fused
 
 
 def fit(model, x, y, steps, learning_rate=1e-2):
-    """The share of the variance of `y` that is left after plain Adam."""
+    """The fraction of the variance of `y` that is left after plain Adam."""
     optimizer = torch.optim.Adam(model.parameters(), learning_rate)
     for step in range(steps):
         rows = slice(step * 64 % len(x), step * 64 % len(x) + 64)
@@ -98,9 +78,12 @@ def test_matches_the_formula_layer_by_layer(device, frozen, activation, switch):
     expected = F.linear(exact_x, first.signed_weight(), first.bias)
     for layer in switches:
         expected = formula(expected, layer.weight, layer.bias, layer.activation.name, switch)
-    actual, upstream = model(x.to(device)), torch.randn(3, 11, 2)
+    upstream = torch.randn(3, 11, 2)
+    with backends.assert_runs(device, backends.both_passes("switch")):
+        actual = model(x.to(device))
+        gradients = oracle.gradients(actual, upstream, [x, *model.parameters()])
     oracle.assert_matches(
-        [actual, *oracle.gradients(actual, upstream, [x, *model.parameters()])],
+        [actual, *gradients],
         [expected, *oracle.gradients(expected, upstream, [exact_x, *twin.parameters()])],
         torch.float32,
     )
@@ -130,10 +113,14 @@ def test_the_first_layer_is_its_documented_matrix(device, dtype, shape):
     gains = 1000 / (1 + 999 * torch.exp(-5 * twin.gain))
     free = twin.weight * 0.4 / (signs == 0).sum().clamp(min=1).double().sqrt()
     matrix = torch.where(signs == 0, free, twin.weight.abs() * signs) * gains
-    actual, expected = model.to(device)(x.to(device)), F.linear(x.double(), matrix, twin.bias)
+    expected = F.linear(x.double(), matrix, twin.bias)
     upstream = torch.randn_like(expected).to(dtype)
+    fused = not backends.is_cuda(device) or (dtype != torch.float64 and max(shape) <= 128)
+    with backends.assert_runs(device, backends.both_passes("switch") if fused else ()):
+        actual = model.to(device)(x.to(device))
+        gradients = oracle.gradients(actual, upstream, model.parameters())
     oracle.assert_matches(
-        [actual, *oracle.gradients(actual, upstream, model.parameters())],
+        [actual, *gradients],
         [expected, *oracle.gradients(expected, upstream, twin.parameters())],
         dtype,
     )

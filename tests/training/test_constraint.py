@@ -8,26 +8,8 @@ from torch import nn
 
 import monofast as mf
 from tests import oracle
-
-
-class Spy(nn.Module):
-    """A linear model that keeps the rows it was last called on."""
-
-    def __init__(self, features):
-        super().__init__()
-        self.linear = nn.Linear(features, 1)
-
-    def forward(self, x):
-        self.seen = x.detach().cpu()
-        return self.linear(x)
-
-
-def snapshot(constraint):
-    return copy.deepcopy(constraint.state_dict())
-
-
-def same_state(first, second):
-    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+from tests.spy import Spy
+from tests.training.states import same_state, snapshot
 
 
 def train_step(constraint, x, **arguments):
@@ -303,6 +285,6 @@ def test_a_process_group_must_be_one():
 
 def test_a_general_model_must_have_the_stated_outputs():
     model = nn.Sequential(nn.Linear(3, 2), nn.Tanh())
-    with pytest.raises(ValueError, match="the model has 2 outputs, but out_features is 1"):
+    with pytest.raises(ValueError, match="model has 2 outputs, but out_features is 1"):
         mf.MonotoneConstraint(model, [1, 0, 0])(torch.randn(4, 3))
     assert mf.MonotoneConstraint(model, [1, 0, 0], out_features=2).mu.shape == (3, 2)
