@@ -128,6 +128,7 @@ OURS -= {*dir(nn.Module()), *dir(torch.Tensor), *dir(torch.optim.SGD)}
 NOT_TORCHS = {
     *("_replace", "_asdict", "_fields", "_make", "_getframe"),  # Python's
     *("_cpu", "_cuda", "_table"),  # our binaries, and a member in old pickles
+    "_saved_part",  # ours, and set by name
     "_is_hf_initialized",  # Hugging Face's
     "_extra_state",  # a documented key of state dicts
 }
