@@ -49,12 +49,34 @@ Enum named(const char* const (&names)[Count], std::string_view name, const char*
   return static_cast<Enum>(found - names);
 }
 
-// `object.name`. The name is interned once, since making it anew would cost more than the lookup.
-#define MONOFAST_FIELD(object, name)                               \
-  (object).attr([] {                                               \
-    static PyObject* const key = PyUnicode_InternFromString(name); \
-    return py::handle(key);                                        \
-  }())
+// Reads one field of named tuples. It looks the name up only when the type of tuple changes, since
+// a step's several dozen lookups would cost as much as its dual update.
+class Field {
+ public:
+  explicit Field(const char* name) : name_(name) {}
+
+  py::handle of(py::handle tuple) {
+    if (Py_TYPE(tuple.ptr()) != type_) {
+      require(PyTuple_Check(tuple.ptr()), name_, "is not in a named tuple");
+      position_ = tuple.attr("_fields").attr("index")(name_).cast<Py_ssize_t>();
+      type_ = Py_TYPE(tuple.ptr());
+      Py_INCREF(type_);  // so that no other type can take its address
+    }
+    require(position_ < PyTuple_GET_SIZE(tuple.ptr()), name_, "is missing");
+    return PyTuple_GET_ITEM(tuple.ptr(), position_);
+  }
+
+ private:
+  const char* name_;
+  PyTypeObject* type_ = nullptr;
+  Py_ssize_t position_ = 0;
+};
+
+#define MONOFAST_FIELD(tuple, name) \
+  [](py::handle from) {             \
+    static Field field(name);       \
+    return field.of(from);          \
+  }(tuple)
 
 // One call from Python: checks its tensors, lends scratch memory and runs the job.
 class Call {

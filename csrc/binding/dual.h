@@ -57,7 +57,7 @@ inline DrawProbes read_draw(Call& call, py::handle x, py::handle space, const It
   job.pinned =
       call.array<uint8_t>(MONOFAST_FIELD(space, "pinned"), "pinned", DType::kUInt8, inputs);
   job.counter = call.array<int64_t>(MONOFAST_FIELD(space, "counter"), "counter", DType::kInt64, 2);
-  const py::object features = MONOFAST_FIELD(space, "features"),
+  const py::handle features = MONOFAST_FIELD(space, "features"),
                    columns = MONOFAST_FIELD(space, "columns");
   job.n_features = small_size(numel_of(features), "features");
   job.features = call.array<int32_t>(features, "features", DType::kInt32, job.n_features);
@@ -95,7 +95,7 @@ inline DType acc_dtype_of(py::handle tensor, const char* name) {
 // Reads all but what belongs to one pass. `multipliers` is a `Multipliers`.
 inline LagrangianTerm read_term(Call& call, py::handle multipliers, double alpha, py::handle rule,
                                 py::handle term) {
-  const py::object mu = MONOFAST_FIELD(multipliers, "mu");
+  const py::handle mu = MONOFAST_FIELD(multipliers, "mu");
   LagrangianTerm job{acc_dtype_of(mu, "mu"), small_size(numel_of(mu), "mu")};
   job.mu = call.input(mu, "mu", job.acc, job.n_multipliers);
   job.first_mu =
@@ -156,8 +156,8 @@ inline void dual_step(const Launch& launch, py::handle accumulator, py::handle l
                       py::handle state, py::handle settings, py::handle rule,
                       py::handle found_inf) {
   Call call(launch, accumulator);
-  const py::object mu = MONOFAST_FIELD(state, "mu"), scale = MONOFAST_FIELD(state, "output_scale");
-  const py::object box = MONOFAST_FIELD(state, "box"), outputs = MONOFAST_FIELD(state, "outputs");
+  const py::handle mu = MONOFAST_FIELD(state, "mu"), scale = MONOFAST_FIELD(state, "output_scale");
+  const py::handle box = MONOFAST_FIELD(state, "box"), outputs = MONOFAST_FIELD(state, "outputs");
   DualStep job{acc_dtype_of(mu, "mu"),
                read_layout(layout, numel_of(mu), numel_of(scale) / 2, numel_of(box) / 2)};
   const AccumulatorLayout& at = job.layout;

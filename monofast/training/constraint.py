@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from monofast.distributed import ddp, fsdp
 from monofast.fallback import traits
@@ -187,7 +187,7 @@ class MonotoneConstraint(ConstraintState):
         Raises:
             ValueError: If `x` does not fit the model, or the model mixes the samples of a batch.
         """
-        if not is_compiling() and self._awaits_first_step:
+        if not is_dynamo_compiling() and self._awaits_first_step:
             self._warn_if_never_stepped()
         network = capture_relu_mlp(self.model).network
         widths: tuple[int, ...]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 from torch.amp import GradScaler
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from monofast.distributed.fsdp import in_process_group
@@ -177,7 +177,7 @@ class PrimalDual(Optimizer):
         return evaluate
 
     def _step_constraints(self, found_inf: Tensor | None) -> None:
-        if is_compiling():  # as a decorator, this would slow the eager step
+        if is_dynamo_compiling():  # as a decorator, this would slow the eager step
             return torch.compiler.disable(self._step_constraints)(found_inf)
         groups = self.optimizer.param_groups
         used = True

@@ -154,7 +154,7 @@ class ConstraintState(Initialised):
         rounding.restore_seed(found["counter"][:1], exact["counter"][:1])
 
     def _restore_if_written(self) -> None:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return
         sentinel: Any = self._buffers["constrained"]  # only weight averaging writes to this one
         if _compat.version(sentinel) != self._seen_version and not is_traced():
@@ -238,7 +238,8 @@ class ConstraintState(Initialised):
         elif name in _IDENTITY:
             self._expect_empty_tensors()
         if name not in _IDENTITY:
-            super().__setattr__(name, value)
+            # The kernels update the buffers' memory, which must therefore hold the values.
+            super().__setattr__(name, value.resolve_neg() if type(value) is Tensor else value)
 
     def _finish_pretrained(self) -> None:
         if self._maybe_empty or self._half_loaded:
@@ -278,4 +279,6 @@ def upgraded(state: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _moved(buffer: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     own = dtype if buffer.is_floating_point() else buffer.dtype
-    return buffer.to(device, own, copy=buffer.is_inference())  # inference tensors are read-only
+    return buffer.resolve_neg().to(
+        device, own, copy=buffer.is_inference()
+    )  # inference tensors are read-only

@@ -18,8 +18,7 @@ def dual_step(
     if found_inf is not None:
         found_inf = found_inf.to(values.device, torch.float32)
     arguments = values, accumulator.layout, state, settings, default_rule(settings.alpha), found_inf
-    # A kernel cannot update a lazily negated tensor in place.
-    if backend.has_kernel("dual_step", values) and not any(map(Tensor.is_neg, state)):
+    if backend.has_kernel("dual_step", values):
         backend.launch("dual_step", values, *arguments)
     else:
         reference.dual_step(*arguments)
