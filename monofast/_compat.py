@@ -55,12 +55,14 @@ def in_eager_transform() -> bool:
     )
 
 
-_HAS_EXPORT_FLAG = _has(torch.compiler, "_is_exporting_flag")
+_NEEDS_EXPORT_FLAG = torch.__version__ < "2.13" and _has(torch.compiler, "_is_exporting_flag")
 
 
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting`, which torch 2.11 traces as True under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+    if _NEEDS_EXPORT_FLAG:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 # Without it, a model of fake tensors is differentiated by autograd.

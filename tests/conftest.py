@@ -81,6 +81,8 @@ def fresh_accelerate():
 def pytest_collection_modifyitems(items):
     for item in items:
         target = item.callspec.params.get("device") if hasattr(item, "callspec") else None
+        if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+            item.add_marker(pytest.mark.skip(reason="this release of torch has no TorchScript"))
         if target in ("cuda", "emulated"):
             item.add_marker("cuda")
         if native is None and item.get_closest_marker("kernels"):
@@ -89,4 +91,5 @@ def pytest_collection_modifyitems(items):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: runs the CUDA kernels, on a GPU or emulated")
+    config.addinivalue_line("markers", "torchscript: skips if torch can no longer script or trace")
     config.addinivalue_line("markers", "kernels: skips if monofast has no native kernels")

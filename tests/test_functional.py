@@ -107,7 +107,8 @@ def test_a_first_layer_that_works_in_place_or_is_frozen(first):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script")
-def test_a_scripted_model_is_probed_eval_mode():
+@pytest.mark.torchscript
+def test_a_scripted_model_is_probed_in_eval_mode():
     model, x = with_statistics(), torch.randn(5, 4)
     scripted, expected = (
         torch.jit.script(model),

@@ -64,6 +64,7 @@ def test_probing_leaves_the_statistics_and_the_mode_alone():
 
 
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "layer"])
+@pytest.mark.torchscript
 def test_a_scripted_batch_norm_in_training_is_refused(whole):
     model, x = normalised()
     if whole:

@@ -191,10 +191,14 @@ def test_a_constraint_built_on_the_meta_device_follows_its_model(route):
     assert_all_match(outcome(subject, subject(x)), outcome(expected, expected(x)))
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
-@pytest.mark.kernels
-def test_a_trace_of_the_term_is_right_or_refused():
+def test_a_trace_of_the_term_is_right():
     constraint, (first, second) = active_constraint(network("fused")), batches(2)
     assert_all_match([make_fx(constraint)(first, None)(second, None)], [constraint(second)])
+
+
+@pytest.mark.kernels  # without them, torch refuses the trace in its own words
+@pytest.mark.torchscript
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+def test_torchscript_is_refused_a_trace_of_the_term():
     with pytest.raises(RuntimeError, match=r"torch\.jit"):
-        torch.jit.trace(constraint, first)
+        torch.jit.trace(active_constraint(network("fused")), batches(1)[0])

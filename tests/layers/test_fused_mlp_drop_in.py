@@ -137,8 +137,10 @@ def traced_by_fx(model, x):
 
 
 TOOLS = {
-    "script": scripted,
-    "trace": lambda model, x: torch.jit.trace(model, x[:2])(x),
+    "script": pytest.param(scripted, marks=pytest.mark.torchscript),
+    "trace": pytest.param(
+        lambda model, x: torch.jit.trace(model, x[:2])(x), marks=pytest.mark.torchscript
+    ),
     "fx": traced_by_fx,
     "quantize": lambda model, x: torch.ao.quantization.quantize_dynamic(model)(x),
     "slice": lambda model, x: model[:3](input=x),
