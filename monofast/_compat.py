@@ -41,7 +41,8 @@ in_func_transform = _find("torch._C:_are_functorch_transforms_active", lambda: F
 count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", lambda: 0)
 has_storage = _find("torch._C:_has_storage", lambda _: False)
 SEES_TRANSFORMS = _has(forward_ad, "_current_level") and not MISSING
-_is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)  # asked twice in every op
+# The public function is slower, and every op asks in both of its passes.
+_is_tracing = _find("torch._C:_is_tracing", torch.jit.is_tracing)
 
 
 def in_eager_transform() -> bool:

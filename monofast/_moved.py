@@ -5,10 +5,13 @@ A pickle names each class by its module path. Importing monofast enters the old 
 """
 
 import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from types import ModuleType
 from typing import Any
 
 from monofast.auditing.report import AuditReport, Counterexample, Curves
+from monofast.functional import ExecutionPath
 from monofast.network.activations import Activation, make_activation
 from monofast.network.graph import SignedColumns
 from monofast.spec.monotone import Requirement
@@ -33,6 +36,7 @@ MOVED: dict[str, Any] = {
     "monofast.audit.report.AuditReport": AuditReport,
     "monofast.audit.report.Counterexample": Counterexample,
     "monofast.audit.report.Curves": Curves,
+    "monofast.functional.Path": ExecutionPath,
     "monofast.ops.switch_activation.Activation": _FirstActivation,
     "monofast.ops.switch_reference.Columns": SignedColumns,
     "monofast.ops.table.Table": _Dropped,
@@ -44,7 +48,11 @@ MOVED: dict[str, Any] = {
 def install() -> None:
     for path, successor in MOVED.items():
         module, _, name = path.rpartition(".")
-        setattr(sys.modules.setdefault(module, ModuleType(module)), name, successor)
+        setattr(_module(module), name, successor)
         # If the unpickler is what imports monofast, it goes on to import this package.
-        package = module.rpartition(".")[0]
-        sys.modules.setdefault(package, ModuleType(package))
+        _module(module.rpartition(".")[0])
+
+
+def _module(name: str) -> ModuleType:
+    """Returns the module of this name, which is an empty one if it no longer exists."""
+    return sys.modules.setdefault(name, module_from_spec(ModuleSpec(name, None)))

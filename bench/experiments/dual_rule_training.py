@@ -42,11 +42,11 @@ class Outcome(NamedTuple):
     """`loss` and `fit` are medians over the last ten checkpoints."""
 
     rates: list[float]
-    """The worst constraint's share of held-out rows with a negative slope, at each checkpoint."""
+    """The worst constraint's fraction of violating held-out rows, at each checkpoint."""
     loss: float
     """On held-out rows."""
     fit: float
-    """The share of the best constant's loss that the model removes, on training rows."""
+    """The fraction of the best constant's loss that the model removes, on training rows."""
 
 
 def train(problem: Problem, setting: Setting, alpha: float | None) -> Outcome | None:

@@ -62,7 +62,7 @@ class SignedLinear(SwitchLayer):
         weight = torch.empty((out_features, len(signs)), device=device, dtype=dtype)
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(weight.new_empty(out_features))
-        # Its log-scale, under the name that state dicts have for it.
+        # Each feature's log-scale. Saved state dicts call it `gain`, so the name stays.
         self.gain = nn.Parameter(weight.new_empty(len(signs)))
         self.reset_parameters()
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from monofast._native import native
 
 Params = tuple[float, float, float]
-"""The scale, the negative slope and the rate in the formula of a family of kernels."""
+"""The scale, the negative slope and the rate that a formula in csrc/jobs/activation.h takes."""
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 # PyTorch's softplus steps down by about exp(-threshold) where it turns linear. Its default counts

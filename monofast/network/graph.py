@@ -50,8 +50,9 @@ class Network(NamedTuple):
     """The weights, and then a bias or None for each."""
     activations: Sequence[Activation]
     modules: Sequence[nn.Module | None] = ()
+    """Each layer's module, through which its weights can be written back. Empty for raw tensors."""
     switches: Sequence[str | None] = ()
-    """Either of these two may be empty, if it would hold only None."""
+    """Each layer's `Layer.switch`. It may be empty if there is no sign switch."""
     signed: tuple[SignedColumns, Tensor] | None = None
     """If the first layer's weights are signed: how, and the learned log-scale of each column."""
     input_activation: Activation = IDENTITY

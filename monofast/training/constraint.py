@@ -165,18 +165,22 @@ class MonotoneConstraint(ConstraintState):
         self._dual_lr = checks.optional_positive(dual_lr, "dual_lr")
         self._t_lr = checks.optional_positive(t_lr, "t_lr")
         self.process_group = arguments.process_group(process_group)
+        traits.forget(unwrap(model))
         self._register()
 
     def _register(self) -> None:
-        """Enters this constraint, new or copied, in the tables that are kept per process."""
+        """Enters this constraint, new or copied, in the tables that are kept per process.
+
+        It must not look inside the model. While a model that holds its own constraint is being
+        unpickled, that model is still empty.
+        """
         self._key = compiled.register(self)
         follow_replacements(self)
-        traits.forget(unwrap(self.model))
         if self.process_group is None:
             ddp.OLDER_WRAPPERS.watch()
 
     def forward(self, x: Tensor, probes: Tensor | None = None) -> Tensor:
-        """Returns the scalar to add to the loss. Only its backward pass changes any state.
+        """Returns the scalar to add to the loss. Only its backward pass is recorded.
 
         Args:
             x: The batch, in the shape in which the model takes it. It is detached.

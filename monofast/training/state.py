@@ -250,8 +250,8 @@ class ConstraintState(Initialised):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "constraints" in state:  # format version 1 had other names, and saved derived state
             state = {**state, "requirements": state["constraints"]}
-            for name in ("constraints", "ledger", "_table"):
-                del state[name]
+            for name in ("constraints", "ledger", "_table", "_placement"):
+                state.pop(name, None)
         super().__setstate__(state)
         buffers = state["_buffers"]
         if "_bounds" not in state:  # pickled by a release that kept these in the buffers only

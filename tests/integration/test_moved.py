@@ -1,5 +1,6 @@
 """Pickles and state dicts of earlier releases still open."""
 
+import importlib.util
 import os
 import pickle
 import subprocess
@@ -29,6 +30,7 @@ def pickle_of(path, *arguments):
 def test_the_table_holds_every_name_that_a_release_has_pickled():
     assert MOVED.keys() >= {
         *(f"monofast.audit.report.{name}" for name in ("AuditReport", "Counterexample", "Curves")),
+        "monofast.functional.Path",
         "monofast.ops.switch_activation.Activation",
         "monofast.ops.switch_reference.Columns",
         "monofast.ops.table.Table",
@@ -41,6 +43,7 @@ def test_the_table_holds_every_name_that_a_release_has_pickled():
 def test_an_old_name_leads_to_its_successor(path):
     assert pickle.loads(pickle_of(path)) is MOVED[path]
     assert callable(mf.audit)  # which was a package too
+    assert importlib.util.find_spec(path.rpartition(".")[0]) is not None
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -133,6 +133,25 @@ def test_a_copy_goes_on_as_the_original_does(name, way):
     assert_identical(outcome(twin, twin(x)), outcome(subject, subject(x)))
 
 
+class SelfConstrained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = oracle.mlp(len(SIGNS), 8, 1)
+        self.constraint = mf.MonotoneConstraint(self, SIGNS)
+
+    def forward(self, x):
+        return self.net(x)
+
+
+@pytest.mark.parametrize("way", ["deepcopy", "pickle"])
+def test_a_model_that_holds_a_constraint_on_itself_is_copied_with_it(way):
+    model, (x,) = SelfConstrained(), batches(1)
+    model.constraint.mu.fill_(1)
+    twin = COPIES[way](model, None)
+    assert twin.constraint.model is twin
+    assert torch.equal(twin.constraint(x), model.constraint(x)) and twin.constraint(x) > 0
+
+
 def test_an_assigned_state_keeps_the_precision_of_the_constraint():
     training = Training()
     halved = {

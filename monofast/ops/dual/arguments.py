@@ -17,7 +17,7 @@ class ProbeSpace(NamedTuple):
     box: Tensor  # [2, inputs]: low and high; +inf and -inf before any data
     pinned: Tensor  # [inputs]: the user gave this column's range, so the data leaves it alone
     counter: Tensor  # the seed and the number of steps
-    features: Tensor  # these three are those of `ConstraintIndex`
+    features: Tensor  # this and the next two are copied from the `ConstraintIndex`
     columns: Tensor
     signs: Tensor
 

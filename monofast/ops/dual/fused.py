@@ -167,7 +167,7 @@ class FusedLagrangian(backend.Function):
         if backend.backward_needs_reference(upstream):
             given = None if probes is None else probes.unflatten(0, (len(args.sources), -1))
 
-            def unfused(*parameters: Tensor) -> Tensor:  # which draws the same probes again
+            def unfused(*parameters: Tensor) -> Tensor:  # the same probes, until the next step
                 network = Network(parameters, ctx.encoded.activations)
                 return _by_reference(args, network, x, given)
 

@@ -6,8 +6,11 @@ from torch import nn
 
 from monofast.network.activations import DEFAULTS, KINDS, NAME_OF_MODULE, Activation, activation_of
 
-_USABLE = {name: DEFAULTS[name] for name, kind in KINDS.items() if kind.family is not None}
-_USABLE = {name: own for name, own in _USABLE.items() if own.kind.flaw(*own.settings) is None}
+_USABLE = {
+    name: activation
+    for name, activation in DEFAULTS.items()
+    if activation.kind.family is not None and activation.kind.flaw(*activation.settings) is None
+}
 
 
 def read_activation(argument: Any) -> Activation:
@@ -49,7 +52,10 @@ def read_activation(argument: Any) -> Activation:
 
 
 def read_side(switch: str, activation: Activation) -> str:
-    """Returns which formula runs. With the identity, that of the output would cancel the bias."""
+    """Returns which side is activated.
+
+    The identity always gets "input", because `(W⁺x + b) − (W⁻x + b)` would cancel the bias.
+    """
     if switch != "input" and switch != "output":
         raise ValueError(f"switch must be 'input' or 'output', got {switch!r}")
     return "input" if activation.is_identity() else switch

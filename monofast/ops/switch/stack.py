@@ -67,9 +67,9 @@ class _Formulas(NamedTuple):
     switches: Sequence[str | None]
     columns: SignedColumns | None
     for_kernels: tuple[Sequence[float], Sequence[bool], Tensor | None, Sequence[float]]
-    """The same as the ops take it: `activations`, `on_output`, `signs` and `scaling`."""
+    """The arguments `activations`, `on_output`, `signs` and `scaling` of the ops below."""
     for_tape: tuple[Any, ...]
-    """The part of it that decides the size of the tape."""
+    """The last arguments of `tape_bytes`."""
 
 
 def _formulas(
@@ -136,7 +136,8 @@ def switch_backward(
     """Returns the wanted ones among the gradients of `x`, `log_scale` and the parameters."""
     shaped_like: list[Any] = [x, log_scale, *parameters]
     grads = backend.empty_gradients(shaped_like[:-1], wanted[:-1])
-    grads.append(x.new_empty(upstream.shape[1]) if wanted[-1] else None)  # it may not be saved
+    # The last bias may be None because it was not saved, so its size comes from the output.
+    grads.append(x.new_empty(upstream.shape[1]) if wanted[-1] else None)
     layers = parameters, activations, on_output, x, log_scale, signs, scaling
     backend.launch("switch_backward", x, *layers, tape, upstream, grads[0], grads[1], grads[2:])
     return backend.present(grads)
