@@ -170,16 +170,13 @@ def make_activation(name: str, *settings: Any) -> Activation:
     kind = KINDS[name]
     settings = (*settings, *[*kind.settings.values()][len(settings) :])
     params = kind.params(*settings)
-    has_kernel = kind.family is not None and native is not None
-    code = (float(_FAMILY_CODES[kind.family or ""]),) if has_kernel else ()
-    return Activation(name, settings, params, (*code, *params) if has_kernel else ())
+    if kind.family is None or native is None:
+        return Activation(name, settings, params, ())
+    return Activation(name, settings, params, (float(_FAMILY_CODES[kind.family]), *params))
 
 
 DEFAULTS = {name: make_activation(name) for name in KINDS}
 IDENTITY, RELU = DEFAULTS["identity"], DEFAULTS["relu"]
-WITHOUT_SETTINGS = {
-    kind.module: DEFAULTS[name] for name, kind in KINDS.items() if not kind.settings
-}
 
 
 def leaky_relu(negative_slope: float) -> Activation:

@@ -16,7 +16,6 @@ from monofast.network.activations import (
     IDENTITY,
     KINDS,
     NAME_OF_MODULE,
-    WITHOUT_SETTINGS,
     activation_of,
 )
 from monofast.network.graph import Network
@@ -92,9 +91,7 @@ def match_layers(
         if reason:
             break
         if module_type in NAME_OF_MODULE:
-            own_activation = WITHOUT_SETTINGS.get(module_type) or activation_of(module)
-            before = activations[-1]
-            both = own_activation if before is IDENTITY else before.then(own_activation)
+            both = activations[-1].then(activation_of(module))
             if both is None or (switches and switches[-1]):
                 reason = "follows another activation, with which it cannot be merged"
                 break
